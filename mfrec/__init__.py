@@ -1,0 +1,48 @@
+"""Matrix factorisation by Hogwild SGD. The names in `__all__` are the whole API; every submodule is private."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mfrec.errors import DivergenceError, InputError, MfrecError, MfrecWarning
+
+if TYPE_CHECKING:
+    from mfrec.data.ratings import Ratings, read_ratings
+    from mfrec.model.metrics import Metrics
+    from mfrec.model.model import Model, load
+    from mfrec.training.trainer import Trainer, train
+
+__version__ = "0.1.0"
+__all__ = [
+    "DivergenceError",
+    "InputError",
+    "Metrics",
+    "MfrecError",
+    "MfrecWarning",
+    "Model",
+    "Ratings",
+    "Trainer",
+    "load",
+    "read_ratings",
+    "train",
+]
+
+# Imported on first use, so that `mfrec --help` does not wait for Numba.
+_HOMES = {
+    "Metrics": "model.metrics",
+    "Model": "model.model",
+    "Ratings": "data.ratings",
+    "Trainer": "training.trainer",
+    "load": "model.model",
+    "read_ratings": "data.ratings",
+    "train": "training.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mfrec' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mfrec.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

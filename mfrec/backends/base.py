@@ -1,0 +1,125 @@
+"""The seam between the trainer and the hardware: a backend owns the factors and runs one epoch at a time.
+
+Pairs such as `State` hold the users first and the items second. Arrays with one entry a row are in dense order and
+end with the spare row, which has no ratings and stands for every unknown id.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from mfrec.config import BASELINES, Config
+from mfrec.data.store import Scale, Store, Triplets
+from mfrec.errors import InputError
+
+BIAS_STEP = 0.25  # of the factors' step
+RATE_DECAY = 0.005  # rate -= RATE_DECAY * rate**3 at each update gives rate = 1 / sqrt(1 + 0.01 * updates)
+ERROR_LIMIT = 5.0  # deviations: on standardised ratings, an outlier pulls no harder than this
+
+# What a row has beside its factors: its share of the step, its penalty, and the Adam step that last touched it.
+ROW = np.dtype([("bias", np.float32), ("rate", np.float32), ("reg", np.float32), ("touched", np.int32)])
+
+
+@dataclass(frozen=True)
+class Job:
+    ratings: Store
+    config: Config  # resolved
+    scale: Scale
+    counts: tuple[np.ndarray, np.ndarray]  # ratings of each row
+    groups: tuple[np.ndarray, np.ndarray]  # int32: each row's precision group
+
+
+class Rows(NamedTuple):
+    """Everything that training knows of one side."""
+
+    factors: np.ndarray  # [rows, factors]; float16 if every row is
+    state: np.ndarray  # ROW
+    wide: np.ndarray  # bool: the row is held in fp32
+    moments: np.ndarray  # float32 [rows, 2 with Adam and else 0, factors]
+
+
+State = tuple[Rows, Rows]
+
+
+class Epoch(NamedTuple):
+    number: int  # from 0
+    lr: tuple[float, float]  # at the start and at the end; linear between
+    sample: bool = False  # gather gradient statistics
+    bits: int = 32  # muppet's arithmetic
+
+
+class Outcome(NamedTuple):
+    loss: float  # summed over the ratings, each before its update
+    # For each side, float64 [groups, factors + 1]: the sum of sampled gradients, and last of their squared norms.
+    gradients: tuple[np.ndarray, np.ndarray] | None = None
+    sampling_seconds: float = 0.0
+
+
+class Backend(Protocol):
+    """Built from a Job, at which point it lays out the ratings."""
+
+    name: str
+    device: str  # in words
+
+    def sums(self, side: int, other: np.ndarray, weight: float) -> np.ndarray:
+        """For each row of `side`, the sum over its ratings of weight * scaled rating + other[the other side's row].
+
+        `other` is float32 [rows, columns], with one column or a multiple of 16.
+        """
+
+    def load(self, state: State) -> None:
+        """Take these values, in place of any held before."""
+
+    def export(self) -> State:
+        """A copy of all values, from which `load` goes on exactly."""
+
+    def run_epoch(self, epoch: Epoch) -> Outcome: ...
+
+    def promote(self, wide: tuple[np.ndarray, np.ndarray]) -> None:
+        """Hold the groups that are true here in fp32 from now on."""
+
+    def watch(self, name: str, ratings: Triplets) -> None:
+        """Keep these ratings ready for `score`."""
+
+    def score(self, name: str) -> float:
+        """The sum of squared errors of the clipped predictions, in the user's units."""
+
+    def factor_bytes(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+# (setting, values): what the other settings must then be. Whatever is not listed goes together.
+SUPPORTED: dict[tuple[str, tuple[object, ...]], dict[str, tuple[object, ...]]] = {
+    ("precision", BASELINES): {
+        "backend": ("cpu",),
+        "optimizer": ("sgd",),
+        "biases": (False,),
+        "rounding": ("nearest",),
+    },
+}
+
+
+def _flag(name: str, values: tuple[object, ...]) -> str:
+    flag = name.replace("_", "-")
+    if isinstance(values[0], bool):
+        return f"--{flag}" if values[0] else f"--no-{flag}"
+    return f"--{flag} {' or '.join(map(str, values))}"
+
+
+def conflict(config: Config) -> str | None:
+    """Why these settings do not go together, if they do not."""
+    for (name, values), needs in SUPPORTED.items():
+        if (value := getattr(config, name)) in values:
+            unmet = [
+                _flag(key, allowed) for key, allowed in needs.items() if getattr(config, key) not in (*allowed, "auto")
+            ]
+            if unmet:
+                return f"{_flag(name, (value,))} needs {' and '.join(unmet)}."
+    return None
+
+
+def check_supported(config: Config) -> None:
+    if reason := conflict(config):
+        raise InputError(reason)

@@ -1,0 +1,1 @@
+"""The Numba backend: lock-free threads and explicit SIMD."""

@@ -1,0 +1,129 @@
+"""Running the kernels over blocks on this machine's threads. The CPU backend and each Ray worker have one engine."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mfrec.backends.base import BIAS_STEP, ERROR_LIMIT, RATE_DECAY, Epoch, Outcome
+from mfrec.backends.cpu import schedule, simd, tables
+from mfrec.backends.cpu.reductions import error_kernel, sum_kernel
+from mfrec.backends.cpu.schedule import Cell, Task
+from mfrec.backends.cpu.sgd import Step, Variant, sgd_kernel
+from mfrec.backends.cpu.tables import Band
+from mfrec.config import ADAPTIVE, BASELINES, Config
+from mfrec.data.blocks import Blocks
+from mfrec.data.store import Scale
+from mfrec.errors import InputError
+from mfrec.runtime.threads import parallel
+
+Bands = Mapping[int, Band]
+
+
+def storage_of(config: Config) -> int:
+    return tables.MIXED if config.precision in ADAPTIVE else tables.HALF if config.precision == "fp16" else tables.WIDE
+
+
+class Engine:
+    def __init__(self, config: Config, scale: Scale, blocks: Blocks, group_counts: tuple[int, int]) -> None:
+        self.config, self.scale, self.blocks, self.group_counts = config, scale, blocks, group_counts
+        self.width, self.storage = tables.padded(config.factors), storage_of(config)
+        if (self.storage != tables.WIDE or config.precision == "mpt") and not simd.has_half():
+            raise InputError(f"--precision {config.precision} needs a CPU with half conversion (F16C). Use fp32 here.")
+        per_row = config.biases or config.reg_count > 0 or config.optimizer != "sgd"
+        stochastic = self.storage != tables.WIDE and config.rounding == "stochastic"
+        self.variant = Variant(self.width, self.storage, stochastic, per_row)
+
+    def _threads(self, ratings: int, cost: int) -> int:
+        return min(self.config.threads, max(1, ratings * cost // schedule.SHORTEST_TASK))
+
+    def _longest_task(self) -> int:
+        config, blocks = self.config, self.blocks
+        if blocks.on_disk:  # a block is read, and put in order, as a whole
+            return int(blocks.sizes.max())
+        longest = schedule.LONGEST_TASK // self.width
+        if config.deterministic or blocks.bands >= max(2, config.threads):
+            return longest
+        return min(longest, max(schedule.SHORTEST_TASK // self.width, int(blocks.sizes.sum()) // (16 * config.threads)))
+
+    def _kernel(self, epoch: Epoch) -> Any:
+        if self.config.precision in BASELINES and (self.config.precision != "muppet" or epoch.bits < 32):
+            from mfrec.backends.cpu.baselines import baseline_kernel
+
+            return baseline_kernel(self.config.precision, self.width)
+        return sgd_kernel(self.variant)
+
+    def sweep(self, users: Bands, items: Bands, epoch: Epoch) -> Outcome:
+        """Train on every block of these bands."""
+        config, f32 = self.config, np.float32
+        random = np.random.default_rng([config.seed, 2, epoch.number, min(users), min(items)])
+        rounds = schedule.rotation(list(users), list(items), random)
+        tasks = schedule.plan_tasks(rounds, self.blocks.sizes, self._longest_task(), random)
+        total = sum(task.rows.stop - task.rows.start for task in tasks)
+        salt = int(random.integers(2**62))
+        kernel, stride = self._kernel(epoch), self.width + simd.LANES
+        fixed = (
+            f32(config.reg),
+            f32(BIAS_STEP * config.biases),
+            f32(RATE_DECAY * (config.optimizer == "rowwise")),
+            f32(self.scale.mean),
+            f32(1 / self.scale.unit),
+            f32(ERROR_LIMIT if config.standardize and config.optimizer != "sgd" else math.inf),
+        )
+        no_sums = (np.empty(0, f32),) * 2
+
+        def run(task: Task) -> tuple[float, Any, float]:
+            ratings = self.blocks.block(*task.cell)[task.rows]
+            lr = epoch.lr[0] + (epoch.lr[1] - epoch.lr[0]) * (task.start + len(ratings) / 2) / total
+            step = Step(f32(lr), *fixed, salt + task.start * 0x9E3779B1 % 2**62, False, epoch.bits)
+            bands = users[task.cell[0]], items[task.cell[1]]
+            plain = len(ratings) - math.ceil(len(ratings) * config.sample_share * epoch.sample)
+            loss = kernel(ratings[:plain], *bands, step, no_sums) if plain else 0.0
+            if not epoch.sample:
+                return loss, None, 0.0
+            start = time.perf_counter()
+            sums = tuple(np.zeros(groups * stride, f32) for groups in self.group_counts)
+            loss += kernel(ratings[plain:], *bands, step._replace(sample=True), sums)
+            return loss, sums, time.perf_counter() - start
+
+        threads = self._threads(total, self.width)
+        results = parallel(run, tasks, threads, schedule.predecessors(tasks) if config.deterministic else None)
+        loss = sum(result[0] for result in results)
+        if not epoch.sample:
+            return Outcome(loss)
+        start = time.perf_counter()
+        gradients = [np.zeros((groups, stride)) for groups in self.group_counts]
+        for _, sums, _ in results:  # in the order of the tasks, whichever thread ran them
+            for side in (0, 1):
+                gradients[side] += sums[side].reshape(-1, stride)
+        kept = [*range(config.factors), self.width]
+        seconds = sum(result[2] for result in results) / threads + time.perf_counter() - start
+        return Outcome(loss, (gradients[0][:, kept], gradients[1][:, kept]), seconds)
+
+    def sums(self, side: int, other: np.ndarray, weight: float) -> np.ndarray:
+        """As Backend.sums. A thread takes whole bands of `side`, so the result does not depend on the threads."""
+        blocks, columns = self.blocks, other.shape[1]
+        kernel = sum_kernel(columns)
+        own, others = blocks.sides[side], blocks.sides[1 - side]
+        sources = [other.take(others[band], 0).ravel() for band in range(blocks.bands)]
+        result = np.zeros((len(own.rows), columns), np.float32)
+
+        def add_up(band: int) -> None:
+            sums = np.zeros(len(own[band]) * columns, np.float32)
+            for n, source in enumerate(sources):
+                if blocks.sizes[cell := (n, band) if side else (band, n)]:
+                    kernel(blocks.block(*cell), side, source, self.scale.mean, weight / self.scale.unit, sums)
+            result[own[band]] = sums.reshape(-1, columns)
+
+        parallel(add_up, range(blocks.bands), self._threads(int(blocks.sizes.sum()), 8))
+        return result
+
+    def score(self, held_out: Blocks, users: Bands, items: Bands) -> float:
+        kernel = error_kernel(self.width, self.storage)
+
+        def errors(cell: Cell) -> float:
+            return kernel(held_out.block(*cell), users[cell[0]], items[cell[1]], self.scale)
+
+        return sum(parallel(errors, held_out.cells(), self._threads(int(held_out.sizes.sum()), self.width // 4)))

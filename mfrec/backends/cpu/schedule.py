@@ -1,0 +1,51 @@
+"""Cutting an epoch into tasks for threads."""
+
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+
+from mfrec.runtime.threads import cut
+
+Cell = tuple[int, int]
+LONGEST_TASK = 1 << 26  # ratings * factors: some milliseconds, so that an interrupt is seen soon
+SHORTEST_TASK = 1 << 20  # less does not pay for waking a thread
+
+
+class Task(NamedTuple):
+    cell: Cell
+    rows: slice  # of the block
+    start: int  # ratings before it in the epoch
+
+
+def rotation(users: list[int], items: list[int], random: np.random.Generator) -> list[list[Cell]]:
+    """Rounds that cover every pair of these bands. Cells of one round share no band."""
+    size = max(len(users), len(items))
+    order = random.permutation(size)
+    rounds = [[(a, (a + shift) % size) for a in order] for shift in random.permutation(size)]
+    return [[(users[a], items[b]) for a, b in cells if a < len(users) and b < len(items)] for cells in rounds]
+
+
+def plan_tasks(rounds: list[list[Cell]], sizes: np.ndarray, longest: int, random: np.random.Generator) -> list[Task]:
+    """Cut blocks into tasks of at most `longest` ratings. Neighbouring tasks come from different blocks."""
+    tasks, start = [], 0
+    for cells in rounds:
+        pieces = [cut(int(sizes[cell]), longest) for cell in cells]
+        pieces = [[own[n] for n in random.permutation(len(own))] if len(own) > 1 else own for own in pieces]
+        for turn in zip_longest(*pieces):
+            for cell, rows in zip(cells, turn, strict=True):
+                if rows:
+                    tasks.append(Task(cell, rows, start))
+                    start += rows.stop - rows.start
+    return tasks
+
+
+def predecessors(tasks: list[Task]) -> list[list[int]]:
+    """For each task, the latest earlier ones on its bands. Waiting for them gives the result of a single thread."""
+    latest: dict[Cell, int] = {}
+    after = []
+    for n, task in enumerate(tasks):
+        bands = list(enumerate(task.cell))
+        after.append([latest[band] for band in bands if band in latest])
+        latest.update(dict.fromkeys(bands, n))
+    return after

@@ -1,0 +1,127 @@
+"""The SGD kernel for squared loss: one source for every width, precision and optimizer."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mfrec.backends.cpu import simd
+from mfrec.backends.cpu.tables import MIXED, Band, prefetch, read, write
+from mfrec.runtime.jit import inline, kernel
+
+f32 = np.float32
+AHEAD = 8  # ratings between a prefetch and its use
+
+
+class Variant(NamedTuple):
+    """What is fixed when a kernel is compiled."""
+
+    width: int
+    storage: int
+    stochastic: bool
+    per_row: bool  # rows have a bias, a step or a penalty of their own; without, their state is never touched
+    ahead: int = AHEAD
+
+
+class Step(NamedTuple):
+    """What is fixed for one chunk of ratings."""
+
+    lr: f32
+    reg: f32  # unless per_row
+    bias_step: f32
+    rate_decay: f32
+    mean: f32
+    per_unit: f32
+    limit: f32  # of the error
+    noise: int  # the first state of the rounding noise
+    sample: bool  # sum the gradients by group, if MIXED
+    bits: int  # muppet's
+
+
+@inline
+def advance(row: Any, error: Any, step: Step) -> tuple[Any, Any]:
+    """Update a row's bias and rate. Returns (keep, gain), for factors = keep * factors + gain * the other row's."""
+    rate = row.rate
+    lr = step.lr * rate
+    gain, loss = lr * error, min(lr * row.reg, f32(1))
+    row.bias += step.bias_step * (gain - loss * row.bias)
+    row.rate = rate - step.rate_decay * rate * (rate * rate)
+    return f32(1) - loss, gain
+
+
+@inline
+def add_sample(sums: np.ndarray, group: int, gradient: Any, width: int) -> None:
+    offset = group * (width + simd.LANES)
+    simd.store(sums, offset, simd.load(sums, offset, width) + gradient)
+    sums[offset + width] += simd.dot(gradient, gradient)
+
+
+@functools.cache
+def sgd_kernel(variant: Variant) -> Any:
+    width, storage, stochastic, per_row, ahead = variant
+    half_bytes = 2 * width
+
+    def sweep(ratings: np.ndarray, users: Band, items: Band, step: Step, sums: tuple[np.ndarray, np.ndarray]) -> float:
+        """For each rating in turn, with e = r - b_u - b_i - p.q and from the old values:
+        p += lr_u * (e * q - reg_u * p) and q += lr_i * (e * p - reg_i * q). Returns the sum of e**2.
+
+        Arithmetic is float32. Other threads may write the same rows, and updates lost that way are accepted.
+        Even and odd ratings form two lanes. Each keeps its user's row in registers while the user stays the same,
+        and starts its next dot product a turn early, so that one lane works while the other waits for its sum.
+        """
+        mode = simd.flush_denormals()
+        last = len(ratings) - 1
+        p = read(users, ratings[0].user, storage, width)
+        score = simd.dot(p, read(items, ratings[0].item, storage, width))
+        other_p = read(users, ratings[min(1, last)].user, storage, width)
+        other_score = simd.dot(other_p, read(items, ratings[min(1, last)].item, storage, width))
+        last_u = last_i = np.uint32(0xFFFFFFFF)
+        loss, noise = 0.0, step.noise
+        for n in range(len(ratings)):
+            if ahead:
+                soon = ratings[np.uint64(min(n + ahead, last))]
+                prefetch(items, soon.item, storage, width, half_bytes)
+                if soon.user != ratings[np.uint64(min(n + ahead - 2, last))].user:
+                    prefetch(users, soon.user, storage, width, half_bytes)
+                if per_row:
+                    simd.prefetch(items.state, soon.item, 1)
+                    simd.prefetch(users.state, soon.user, 1)
+                if storage == MIXED:
+                    later = ratings[np.uint64(min(n + 3 * ahead, last))]
+                    simd.prefetch(items.places, later.item, 1)
+                    simd.prefetch(users.places, later.user, 1)
+
+            u, i = ratings[n].user, ratings[n].item
+            q = read(items, i, storage, width)
+            if u == last_u or i == last_i:  # the other lane has just changed a row of ours
+                p = read(users, u, storage, width) if u == last_u else p
+                score = simd.dot(p, q)
+            error = (ratings[n].value - step.mean) * step.per_unit
+            if per_row:
+                error -= users.state[u].bias + items.state[i].bias
+            error -= score
+            loss += error * error
+            if per_row:
+                error = max(min(error, step.limit), -step.limit)
+                keep_p, gain_p = advance(users.state[u], error, step)
+                keep_q, gain_q = advance(items.state[i], error, step)
+            else:
+                keep_p = keep_q = f32(1) - min(step.lr * step.reg, f32(1))
+                gain_p = gain_q = step.lr * error
+            if storage == MIXED and step.sample:
+                add_sample(sums[0], users.groups[u], error * q - users.state[u].reg * p, width)
+                add_sample(sums[1], items.groups[i], error * p - items.state[i].reg * q, width)
+            noise = noise * 6364136223846793005 + 1442695040888963407
+            write(items, i, keep_q * q + gain_q * p, storage, width, stochastic, noise >> 32)
+            p = keep_p * p + gain_p * q
+
+            after = ratings[np.uint64(min(n + 2, last))]
+            if after.user != u or ratings[np.uint64(min(n + 1, last))].user == u:
+                write(users, u, p, storage, width, stochastic, noise >> 32)
+                p = read(users, after.user, storage, width)
+            score, other_score = other_score, simd.dot(p, read(items, after.item, storage, width))
+            p, other_p, last_u, last_i = other_p, p, u, i
+        simd.restore_denormals(mode)
+        return loss
+
+    return kernel(sweep, variant)

@@ -1,0 +1,266 @@
+"""The vector vocabulary of the CPU kernels: a whole row of float32 as one value.
+
+A row of k factors is one LLVM vector, which LLVM splits over the registers that the processor has. Rows add,
+subtract and multiply with rows and with scalars, and a product that feeds a sum becomes a fused multiply-add.
+Widths are compile-time multiples of LANES. Offsets count elements of the array, and nothing checks them.
+"""
+
+import operator
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_F32, _F16, _I32 = ir.FloatType(), ir.HalfType(), ir.IntType(32)
+_FUSE = ("contract",)
+
+
+def _features() -> list[str]:
+    return cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
+def has_half() -> bool:
+    """Whether the compiler's target converts half precision. On x86 without F16C such code would crash."""
+    return not _X86 or "+f16c" in _features()
+
+
+def instruction_set() -> str:
+    if not _X86:
+        return platform.machine()
+    return next((name for name in ("avx512f", "avx2", "avx") if f"+{name}" in _features()), "sse2")
+
+
+class Row(types.Type):
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(name=f"Row{width}")
+
+
+@register_model(Row)
+class _RowModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, row: Row) -> None:
+        super().__init__(manager, row, ir.VectorType(_F32, row.width))
+
+
+def _constant(element: Any, values: Any) -> Any:
+    values = list(values)
+    return ir.Constant(ir.VectorType(element, len(values)), values)
+
+
+def _pick(builder: Any, vector: Any, lanes: Any, second: Any = None) -> Any:
+    return builder.shuffle_vector(vector, vector if second is None else second, _constant(_I32, lanes))
+
+
+def _splat(builder: Any, scalar: Any, width: int) -> Any:
+    single = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, _I32(0))
+    return _pick(builder, single, [0] * width)
+
+
+def _pieces(builder: Any, row: Any) -> list[Any]:
+    return [_pick(builder, row, range(start, start + LANES)) for start in range(0, row.type.count, LANES)]
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any, flags: tuple[str, ...] = ()) -> Any:
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [a.type for a in args]), name)
+    return builder.call(function, args, fastmath=flags)
+
+
+def _lanewise(builder: Any, name: str, *rows: Any, flags: tuple[str, ...] = ()) -> Any:
+    return _call(builder, f"llvm.{name}.v{rows[0].type.count}f32", rows[0].type, *rows, flags=flags)
+
+
+def _operation(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Make an intrinsic of `emit(builder, *arguments)`, whose type is `result(*argument types)`.
+
+    An array arrives as the pointer to its data, a compile-time integer as an ir.Constant, a float as float32.
+    """
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            def convert(kind: Any, value: Any) -> Any:
+                if isinstance(kind, types.Array):
+                    return context.make_array(kind)(context, builder, value).data
+                if isinstance(kind, types.IntegerLiteral):
+                    return ir.IntType(64)(kind.literal_value)
+                if isinstance(kind, types.Integer):
+                    return context.cast(builder, value, kind, types.int64)
+                return context.cast(builder, value, kind, types.float32) if isinstance(kind, types.Float) else value
+
+            value = emit(builder, *map(convert, signature.args, values))
+            return context.get_dummy_value() if value is None else value
+
+        def typed(*kinds: Any) -> Any:
+            return result(*kinds)(*kinds), generate
+
+        # Numba reads the number of arguments off the signature.
+        by_arity = [
+            lambda _: typed(),
+            lambda _, a: typed(a),
+            lambda _, a, b: typed(a, b),
+            lambda _, a, b, c: typed(a, b, c),
+        ]
+        definition = by_arity[emit.__code__.co_argcount - 1]
+        definition.__name__ = emit.__name__
+        return intrinsic(prefer_literal=True)(definition)
+
+    return decorate
+
+
+_gives_row = _operation(lambda row, *_: row)
+_gives_row_of_width = _operation(lambda *kinds: Row(kinds[-1].literal_value))
+_gives_scalar = _operation(lambda *_: types.float32)
+_gives_nothing = _operation(lambda *_: types.none)
+
+
+def _define_arithmetic(operation: Any, instruction: str) -> None:
+    @type_callable(operation)
+    def _(context: Any) -> Any:
+        return lambda a, b: a if isinstance(a, Row) else b if isinstance(b, Row) else None
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def as_row(kind: Any, value: Any) -> Any:
+            if isinstance(kind, Row):
+                return value
+            return _splat(builder, context.cast(builder, value, kind, types.float32), signature.return_type.width)
+
+        return getattr(builder, instruction)(*map(as_row, signature.args, values), flags=_FUSE)
+
+    for kinds in ((Row, Row), (Row, types.Number), (types.Number, Row)):
+        lower_builtin(operation, *kinds)(generate)
+
+
+_define_arithmetic(operator.add, "fadd")
+_define_arithmetic(operator.sub, "fsub")
+_define_arithmetic(operator.mul, "fmul")
+
+
+def _address(builder: Any, array: Any, offset: Any, kind: Any) -> Any:
+    return builder.bitcast(builder.gep(array, [offset]), kind.as_pointer())
+
+
+@_gives_row_of_width
+def zeros(builder: Any, width: Any) -> Any:
+    return _constant(_F32, [0.0] * width.constant)
+
+
+@_gives_row_of_width
+def load(builder: Any, array: Any, offset: Any, width: Any) -> Any:
+    kind = ir.VectorType(_F32, width.constant)
+    return builder.load(_address(builder, array, offset, kind), align=4, typ=kind)
+
+
+@_gives_row_of_width
+def load_half(builder: Any, array: Any, offset: Any, width: Any) -> Any:
+    kind = ir.VectorType(_F16, width.constant)
+    half = builder.load(_address(builder, array, offset, kind), align=2, typ=kind)
+    return builder.fpext(half, ir.VectorType(_F32, width.constant))
+
+
+@_gives_nothing
+def store(builder: Any, array: Any, offset: Any, row: Any) -> None:
+    builder.store(row, _address(builder, array, offset, row.type), align=4)
+
+
+@_gives_nothing
+def store_half(builder: Any, array: Any, offset: Any, row: Any) -> None:
+    """Round to nearest; too large a value becomes infinite."""
+    half = builder.fptrunc(row, ir.VectorType(_F16, row.type.count))
+    builder.store(half, _address(builder, array, offset, half.type), align=2)
+
+
+@_gives_row
+def as_half(builder: Any, row: Any) -> Any:
+    """The nearest values that half precision holds."""
+    return builder.fpext(builder.fptrunc(row, ir.VectorType(_F16, row.type.count)), row.type)
+
+
+NOISE_MULTIPLIERS = [(0x9E3779B1 * (2 * lane + 1) ** 3) % 2**32 for lane in range(LANES)]
+
+
+@_gives_row
+def round_randomly(builder: Any, row: Any, noise: Any) -> Any:
+    """Round to half precision's 10 fraction bits, up with a probability equal to the fraction that is lost.
+
+    Each lane adds the top 13 bits of noise * its odd multiplier, which are uniform when the 32-bit noise is.
+    """
+    width = row.type.count
+    lanes = builder.mul(_splat(builder, builder.trunc(noise, _I32), LANES), _constant(_I32, NOISE_MULTIPLIERS))
+    bits = _pick(builder, builder.lshr(lanes, _constant(_I32, [19] * LANES)), [n % LANES for n in range(width)])
+    raised = builder.add(builder.bitcast(row, bits.type), bits)
+    return builder.bitcast(builder.and_(raised, _constant(_I32, [-(1 << 13)] * width)), row.type)
+
+
+@_gives_scalar
+def dot(builder: Any, a: Any, b: Any) -> Any:
+    # Two chains of multiply-adds: half the latency of one, for a single addition more.
+    chains: list[Any] = []
+    for n, (x, y) in enumerate(zip(_pieces(builder, a), _pieces(builder, b), strict=True)):
+        if n < 2:
+            chains.append(builder.fmul(x, y))
+        else:
+            chains[n % 2] = _lanewise(builder, "fmuladd", x, y, chains[n % 2])
+    total = builder.fadd(*chains) if len(chains) == 2 else chains[0]
+    return _call(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", _F32, _F32(-0.0), total, flags=("reassoc",))
+
+
+@_gives_scalar
+def largest(builder: Any, row: Any) -> Any:
+    return _call(builder, f"llvm.vector.reduce.fmax.v{row.type.count}f32", _F32, row, flags=("nnan",))
+
+
+@_gives_row
+def absolute(builder: Any, row: Any) -> Any:
+    return _lanewise(builder, "fabs", row)
+
+
+@_gives_row
+def nearest_integer(builder: Any, row: Any) -> Any:
+    return _lanewise(builder, "rint", row)
+
+
+@_gives_row
+def at_least(builder: Any, row: Any, floor: Any) -> Any:
+    floors = _splat(builder, floor, row.type.count)
+    return builder.select(builder.fcmp_ordered("<", row, floors), floors, row)
+
+
+@_gives_row
+def splice(builder: Any, head: Any, tail: Any, count: Any) -> Any:
+    """The first `count` lanes of `head` and the others of `tail`. Work on the dropped lanes is not done."""
+    width = head.type.count
+    return _pick(builder, head, [n if n < count.constant else width + n for n in range(width)], tail)
+
+
+@_gives_nothing
+def prefetch(builder: Any, array: Any, offset: Any, size: Any) -> None:
+    """Start fetching `size` bytes into the cache."""
+    start = _address(builder, array, offset, ir.IntType(8))
+    for line in range(0, size.constant, 64):
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [_I32(line)]), _I32(0), _I32(3), _I32(1))
+
+
+def _control(builder: Any, instruction: str, value: Any) -> Any:
+    word = cgutils.alloca_once_value(builder, value)
+    if _X86:
+        _call(builder, f"llvm.x86.sse.{instruction}", ir.VoidType(), builder.bitcast(word, cgutils.voidptr_t))
+    return builder.load(word)
+
+
+@_operation(lambda: types.int32)
+def flush_denormals(builder: Any) -> Any:
+    """Make this thread treat denormals, which are slow on x86, as zero. Returns the mode to restore."""
+    mode = _control(builder, "stmxcsr", _I32(0))
+    _control(builder, "ldmxcsr", builder.or_(mode, _I32(0x8040)))
+    return mode
+
+
+@_gives_nothing
+def restore_denormals(builder: Any, mode: Any) -> None:
+    _control(builder, "ldmxcsr", builder.trunc(mode, _I32))

@@ -1,0 +1,130 @@
+"""How the CPU backend holds factors: band by band, each row padded to the vector width, in fp16 or fp32."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mfrec.backends.base import Rows
+from mfrec.backends.cpu import simd
+from mfrec.runtime.jit import inline, kernel
+
+HALF, WIDE, MIXED = 16, 32, 0  # how a band is stored
+
+
+class Band(NamedTuple):
+    factors: np.ndarray  # uint16, whatever the precision: Numba has no float16 arrays
+    # If MIXED, uint32: twice the row's offset in fp16 rows, plus 1 if it is held in fp32. Else empty.
+    places: np.ndarray
+    state: np.ndarray  # base.ROW
+    groups: np.ndarray  # int32
+    moments: np.ndarray  # float32 [rows * 2 * width] with Adam, else empty
+
+
+def padded(factors: int) -> int:
+    return -(-factors // simd.LANES) * simd.LANES
+
+
+def aligned(length: int, dtype: Any) -> np.ndarray:
+    """An uninitialised array that starts on a cache line."""
+    raw = np.empty(length * np.dtype(dtype).itemsize + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][: len(raw) - 64].view(dtype)
+
+
+def _fill(target: np.ndarray, source: np.ndarray, rows: np.ndarray) -> None:
+    """target = source[rows], padded with zeros."""
+    if target.dtype == source.dtype and target.shape[1:] == source.shape[1:]:
+        source.take(rows, 0, target, "clip")
+    elif len(rows):
+        target[..., source.shape[-1] :] = 0
+        for start in range(0, len(rows), 4096):
+            target[start : start + 4096, ..., : source.shape[-1]] = source.take(rows[start : start + 4096], 0)
+
+
+def _tables(factors: np.ndarray, wide_rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The fp32 rows come first, and then the fp16 rows."""
+    edge = 2 * wide_rows * width
+    return factors[:edge].view(np.float32).reshape(-1, width), factors[edge:].view(np.float16).reshape(-1, width)
+
+
+def _places(wide: np.ndarray) -> np.ndarray:
+    return np.where(wide, 4 * np.cumsum(wide) - 3, 2 * (2 * wide.sum() + np.cumsum(~wide) - 1)).astype(np.uint32)
+
+
+def pack(side: Rows, groups: np.ndarray, rows: np.ndarray, storage: int) -> Band:
+    """The band that holds these rows of one side."""
+    width, wide = padded(side.factors.shape[1]), side.wide[rows]
+    factors = aligned((len(rows) + int(wide.sum())) * width, np.uint16)
+    for table, members in zip(_tables(factors, int(wide.sum()), width), (rows[wide], rows[~wide]), strict=True):
+        _fill(table, side.factors, members)
+    moments = aligned(len(rows) * side.moments.shape[1] * width, np.float32)
+    if len(moments):
+        _fill(moments.reshape(-1, 2, width), side.moments, rows)
+    return Band(factors, _places(wide if storage == MIXED else wide[:0]), side.state.take(rows), groups[rows], moments)
+
+
+def wide_rows(band: Band, storage: int) -> np.ndarray:
+    return (band.places & 1).astype(bool) if storage == MIXED else np.full(len(band.state), storage == WIDE)
+
+
+def unpack(band: Band, storage: int, side: Rows, rows: np.ndarray) -> None:
+    """Copy a band into these rows of one side."""
+    factors = side.factors.shape[1]
+    wide = side.wide[rows] = wide_rows(band, storage)
+    tables = _tables(band.factors, int(wide.sum()), padded(factors))
+    for table, members in zip(tables, (rows[wide], rows[~wide]), strict=True):
+        side.factors[members] = table[:, :factors]
+    side.state.view("V16")[rows] = band.state.view("V16")
+    if len(band.moments):
+        side.moments[rows] = band.moments.reshape(len(rows), 2, -1)[..., :factors]
+
+
+def promoted(band: Band, wide_groups: np.ndarray, width: int) -> Band:
+    """A MIXED band with the rows of these groups in fp32."""
+    wide = wide_groups[band.groups] | wide_rows(band, MIXED)
+    size = (len(wide) + int(wide.sum())) * width
+    if size == len(band.factors):
+        return band
+    new = band._replace(factors=aligned(size, np.uint16), places=_places(wide))
+    _copy_kernel(width)(band, new)
+    return new
+
+
+@functools.cache
+def _copy_kernel(width: int) -> Any:
+    def copy_rows(source: Band, target: Band) -> None:
+        for n in range(len(source.state)):
+            write(target, n, read(source, n, MIXED, width), MIXED, width, False, 0)
+
+    return kernel(copy_rows, (width,))
+
+
+@inline
+def locate(band: Band, n: int, storage: int, width: int) -> tuple[Any, Any]:
+    """A row's offset in `band.factors`, in 64 bits, and whether it is held in fp32."""
+    if storage == MIXED:
+        return np.int64(band.places[n] >> 1) * width, band.places[n] & 1 == 1
+    return np.int64(n) * width * (storage // HALF), storage == WIDE
+
+
+@inline
+def read(band: Band, n: int, storage: int, width: int) -> Any:
+    offset, wide = locate(band, n, storage, width)
+    return simd.load(band.factors, offset, width) if wide else simd.load_half(band.factors, offset, width)
+
+
+@inline
+def write(band: Band, n: int, row: Any, storage: int, width: int, stochastic: bool, noise: int) -> None:
+    offset, wide = locate(band, n, storage, width)
+    if wide:
+        simd.store(band.factors, offset, row)
+    else:
+        simd.store_half(band.factors, offset, simd.round_randomly(row, noise) if stochastic else row)
+
+
+@inline
+def prefetch(band: Band, n: int, storage: int, width: int, half_bytes: int) -> None:
+    offset, wide = locate(band, n, storage, width)
+    simd.prefetch(band.factors, offset, half_bytes)
+    if wide:
+        simd.prefetch(band.factors, offset + width, half_bytes)

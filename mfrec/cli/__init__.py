@@ -1,0 +1,62 @@
+"""The command line: parse, call, print. Commands import what they need when they run, so --help is quick."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import mfrec
+from mfrec.cli import data, interrupt, models, training
+from mfrec.cli.output import note
+from mfrec.errors import InputError, MfrecError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for panel, commands in {
+    "Train": [training.train],
+    "Use a model": [models.evaluate, models.predict],
+    "Data": [data.inspect, data.synth],
+}.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"mfrec {mfrec.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """The fastest way from a file of ratings to a good recommender model. Try: mfrec train"""
+
+
+def run(arguments: list[str]) -> int:
+    """One command line. Returns the exit status."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", mfrec.MfrecWarning)
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+        try:
+            app(arguments, prog_name="mfrec")
+        except SystemExit as done:
+            return int(done.code or 0)
+        except KeyboardInterrupt:
+            return interrupt.STATUS
+        except (MfrecError, OSError) as error:
+            note(f"error: {error}")
+            return 2 if isinstance(error, InputError) else 1
+        except MemoryError:
+            note("error: Out of memory. Try fewer --factors, --precision fp16, or 'mfrec prepare'.")
+            return 1
+    return 0
+
+
+def main() -> None:
+    interrupt.stop_promptly()
+    # Our own threads call BLAS, one tile each. Its idle threads would only spin beside them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.exit(run(sys.argv[1:]))

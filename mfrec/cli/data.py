@@ -1,0 +1,44 @@
+"""Commands that make, fetch and describe ratings."""
+
+from typing import Annotated, Any
+
+import typer
+
+import mfrec
+from mfrec.cli.options import Json, with_flags
+from mfrec.cli.output import check_out, note, print_facts
+from mfrec.config import Config, Reading
+
+
+@with_flags(Reading)
+def inspect(
+    paths: Annotated[list[str], typer.Argument(metavar="RATINGS...|MODEL", help="Ratings, or a model file.")],
+    json: Json = False,
+    **reading: Any,
+) -> None:
+    """Describe ratings or a model."""
+    from mfrec.data.ratings import open_store
+    from mfrec.runtime.tensorfile import looks_like_tensors
+
+    is_model = len(paths) == 1 and looks_like_tensors(paths[0])
+    print_facts((mfrec.load(paths[0]) if is_model else open_store(paths, Reading(**reading))).describe(), json)
+
+
+@with_flags(Config, only=["seed"])
+def synth(
+    out: Annotated[str, typer.Option(metavar="FILE", help="Write CSV here; or .tsv or .parquet, by the name.")],
+    shape: Annotated[str, typer.Option(help="sample, ml-10m, ml-25m, netflix or yahoo.")] = "sample",
+    ratings: Annotated[int | None, typer.Option(metavar="N", help="Make this many ratings instead.")] = None,
+    **settings: Any,
+) -> None:
+    """Write synthetic ratings in the shape of a published set."""
+    import pyarrow as pa
+
+    from mfrec.data.synthetic import generate, shape_of
+    from mfrec.data.writers import write_tables
+
+    check_out(out)
+    size = shape_of(shape.lower(), ratings)
+    batches = generate(size, Config(**settings).seed)
+    write_tables(out, (pa.table({"user": u + 1, "item": i + 1, "rating": r.astype("int8")}) for u, i, r in batches))
+    note(f"Wrote {size.ratings:,} synthetic ratings by {size.users:,} users of up to {size.items:,} items to {out}.")

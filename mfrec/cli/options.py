@@ -1,0 +1,62 @@
+"""Flags made from the settings in config.py, and the arguments that several commands share."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from mfrec.config import Settings, rule_of
+
+ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="A model file.", show_default=False)]
+_RATINGS_HELP = "Files of ratings, a folder of them, a prepared folder, or - for standard input."
+RatingsPaths = Annotated[list[str], typer.Argument(metavar="RATINGS...", help=_RATINGS_HELP, show_default=False)]
+RatingsOrSample = Annotated[
+    list[str] | None, typer.Argument(metavar="[RATINGS]...", help=f"{_RATINGS_HELP} Default: a synthetic sample.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+ConfigFile = Annotated[str | None, typer.Option("--config", metavar="FILE", help="YAML settings. Flags override them.")]
+TableOut = Annotated[
+    str | None, typer.Option("--out", metavar="FILE", help="Write CSV here, or Parquet if the name ends in .parquet.")
+]
+
+
+def with_flags(
+    *groups: type[Settings], only: Collection[str] = (), without: Collection[str] = ()
+) -> Callable[[Any], Any]:
+    """Give a command's `**settings` one flag for each field. A flag that is not given arrives as None."""
+
+    def decorate(command: Any) -> Any:
+        signature = inspect.signature(command)
+        parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        for setting in (s for group in groups for s in fields(group) if s.name in (only or [s.name])):
+            if setting.name in without:
+                continue
+            rule, flag = rule_of(setting), setting.name.replace("_", "-")
+            names = f"--{flag}/--no-{flag}" if rule.kind is bool else f"--{flag}"
+            text = f"{rule.help} One of {', '.join(rule.choices)}." if rule.choices else rule.help
+            default = {True: "on", False: "off"}[setting.default] if rule.kind is bool else setting.default
+            text += "" if default is None else f" Default: {default}."
+            metavar = {int: "N", float: "X", object: "FILE", bool: None}.get(rule.kind, "TEXT")
+            option = typer.Option(names, help=text, metavar=metavar, rich_help_panel=rule.panel, show_default=False)
+            annotation = Annotated[bool | None if rule.kind is bool else str | None, option]  # type: ignore[valid-type]
+            parameters.append(
+                inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
+            command.__annotations__[setting.name] = annotation
+        command.__signature__ = signature.replace(parameters=parameters)
+        return command
+
+    return decorate
+
+
+def merged(config_file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags over the config file."""
+    from mfrec.runtime.yamlfile import read_yaml
+
+    settings = read_yaml(config_file) if config_file else {}
+    given = {name: value for name, value in flags.items() if value is not None}
+    if "test" in given or "holdout" in given:  # they answer one question, so either flag overrides both keys
+        settings = {name: value for name, value in settings.items() if name not in ("test", "holdout")}
+    return {name: value for name, value in settings.items() if value is not None} | given

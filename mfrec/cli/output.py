@@ -1,0 +1,88 @@
+"""Results on standard output, as a table or CSV, and notes on standard error. The user's text stays text."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from mfrec.errors import InputError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+TERMINAL_ROWS = 500
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that they cannot drive a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def check_out(out: str | None, *inputs: object) -> None:
+    """Refuse at once an output that cannot be written, or that would replace an input."""
+    from mfrec.runtime.files import check_writable
+
+    if out is not None:
+        check_writable(out)
+        if any(isinstance(path, str) and os.path.realpath(path) == os.path.realpath(out) for path in inputs):
+            raise InputError(f"{out} is also an input of this command. Write to another file.")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1e5 else f"{value:.4f}"
+    return "" if value is None else f"{value:,}" if type(value) is int else printable(str(value))
+
+
+def _print_table(header: list[str] | None, rows: list[list[Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, show_header=header is not None, pad_edge=False)
+    for n, name in enumerate(header or ["", ""]):
+        numeric = bool(rows) and isinstance(rows[0][n], int | float)
+        table.add_column(Text(printable(name)), justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(_cell(value)) for value in row))
+    Console().print(table)
+
+
+def print_facts(facts: Mapping[str, Any], as_json: bool, shown: Mapping[str, Any] | None = None) -> None:
+    """All facts as JSON; or else `shown`, which by default is those that are single values."""
+    if as_json:
+        print(json.dumps(facts, allow_nan=False))
+        return
+    shown = {k: v for k, v in (shown or facts).items() if v is not None and not isinstance(v, dict | list)}
+    if sys.stdout.isatty():
+        _print_table(None, [[name, value] for name, value in shown.items()])
+    else:
+        import csv
+
+        csv.writer(sys.stdout, lineterminator="\n").writerows([shown.keys(), shown.values()])
+
+
+def print_rows(tables: Iterable["pa.Table"], out: str | None) -> None:
+    """Stream tables of one schema to a file, a pipe or a terminal. There is at least one table."""
+    from mfrec.data.writers import write_csv, write_tables
+
+    if out:
+        write_tables(out, tables)
+    elif not sys.stdout.isatty():
+        write_csv(sys.stdout.buffer, tables)
+    else:
+        rows: list[list[Any]] = []
+        for table in tables:
+            rows += [list(row.values()) for row in table.slice(0, TERMINAL_ROWS + 1).to_pylist()]
+            if len(rows) > TERMINAL_ROWS:
+                break
+        _print_table(table.column_names, rows[:TERMINAL_ROWS])
+        if len(rows) > TERMINAL_ROWS:
+            note(f"These are the first {TERMINAL_ROWS} rows. For all of them, give --out FILE or use a pipe.")

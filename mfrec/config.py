@@ -1,0 +1,176 @@
+"""Every setting, defined once. A field here is a flag, a YAML key and a keyword argument."""
+
+import codecs
+import math
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields, replace
+from typing import Any
+
+from mfrec.errors import InputError, suggest
+
+MAX_FACTORS = 1024
+ADAPTIVE = ("switch", "mascot")
+BASELINES = ("mpt", "muppet", "afp")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a setting may hold. Bounds are inclusive."""
+
+    kind: type
+    help: str
+    panel: str
+    low: float = 0
+    high: float = math.inf
+    choices: tuple[str, ...] = ()
+
+    def check(self, name: str, value: Any) -> Any:
+        """The value as `kind`. Numbers may come as text, because YAML reads 1e-3 that way."""
+        if self.kind is object:  # a path, or Ratings from Python
+            return value
+        if self.kind is bool:
+            if str(value).lower() in ("true", "false"):
+                return str(value).lower() == "true"
+            wanted = "true or false"
+        elif self.choices:
+            if isinstance(value, str) and value.strip().lower() in self.choices:
+                return value.strip().lower()
+            wanted = f"one of {', '.join(self.choices)}"
+        elif self.kind is str:
+            if isinstance(value, str | os.PathLike) and os.fspath(value):
+                return os.fspath(value)
+            wanted = "text"
+        else:
+            try:
+                number = float(value) if isinstance(value, numbers.Real | str) and type(value) is not bool else math.nan
+            except (ValueError, OverflowError):
+                number = math.nan
+            if math.isfinite(number) and self.low <= number <= self.high and self.kind(number) == number:
+                return self.kind(number)
+            span = f"of at least {self.low}" if self.high == math.inf else f"from {self.low} to {self.high}"
+            wanted = f"a {'whole ' if self.kind is int else ''}number {span}"
+        raise InputError(f"{name} must be {wanted}, not {value!r:.60}.")
+
+
+def _setting(default: Any, kind: type, panel: str, help: str, *bounds: float, choices: str = "") -> Any:
+    rule = Rule(kind, help, panel, *bounds, choices=tuple(choices.split()))  # type: ignore[misc, arg-type]
+    return field(default=default, metadata={"rule": rule})
+
+
+def rule_of(setting: Field[Any]) -> Rule:
+    return setting.metadata["rule"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Fields that are checked on construction. None stands for the default."""
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            checked = setting.default if value is None else rule_of(setting).check(setting.name, value)
+            object.__setattr__(self, setting.name, checked)
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Config(Settings):
+    """The model, how it is trained, and where. `resolved` fills the defaults that depend on other settings."""
+
+    factors: int = _setting(64, int, "Model", "Factors per user and per item.", 1, MAX_FACTORS)
+    biases: bool = _setting(True, bool, "Model", "Learn a bias per user and per item.")
+    standardize: bool = _setting(True, bool, "Model", "Train on ratings scaled to mean 0 and deviation 1.")
+    keep_seen: bool = _setting(True, bool, "Model", "Store each user's items, to leave them out of recommendations.")
+
+    epochs: int = _setting(20, int, "Training", "Passes over the training ratings.", 1, 1_000_000)
+    optimizer: str = _setting("rowwise", str, "Training", "rowwise: a step per row. sgd: one step for all rows.", choices="rowwise sgd")
+    lr: float = _setting(None, float, "Training", "Initial step. Default: chosen for the optimizer.", 1e-12, 1e6)
+    lr_decay: float = _setting(0.1, float, "Training", "With sgd, epoch t has the step lr / (1 + lr_decay * t^1.5).")
+    reg: float = _setting(None, float, "Training", "A row with n ratings has the penalty reg + reg_count / n.", 0, 1e6)
+    reg_count: float = _setting(None, float, "Training", "See reg.", 0, 1e6)
+    init_std: float = _setting(None, float, "Training", "Deviation of the initial factors.", 0, 100)
+    order: str = _setting("users", str, "Training", "Visit ratings by user (faster) or shuffled.", choices="users shuffled")
+    seed: int = _setting(0, int, "Training", "Seed of the split, the initial factors and the order.", 0, 2**32 - 1)
+
+    precision: str = _setting("fp32", str, "Precision", "How factors are stored.", choices="fp32 fp16 switch mascot mpt muppet afp")
+    rounding: str = _setting(None, str, "Precision", "To fp16. Default: stochastic for fp16, else nearest.", choices="stochastic nearest")
+    groups: int = _setting(100, int, "Precision", "mascot: groups of users, and of items, by rating count.", 1, 1000)
+    threshold: float = _setting(None, float, "Precision", "Growth of the gradient statistic that promotes to fp32. Default: 20 for mascot, 3 for switch.")
+    sample_share: float = _setting(0.05, float, "Precision", "Share of the updates that is sampled in a check.", 1e-4, 1)
+    interval: int = _setting(None, int, "Precision", "Epochs between checks. Default: 2 for mascot, 4 for switch.", 1, 1_000_000)
+    first_check: int = _setting(5, int, "Precision", "Epochs before the first check, which sets the baseline.", 0, 1_000_000)
+
+    backend: str = _setting("auto", str, "Hardware", "Where to train. auto says what it chose.", choices="auto cpu")
+    threads: int = _setting(None, int, "Hardware", "CPU threads. Default: all that this process may use.", 1, 1024)
+    deterministic: bool = _setting(False, bool, "Hardware", "The same factors, bit for bit, on any number of threads.")
+    # fmt: on
+
+    def resolved(self) -> "Config":
+        defaults: dict[str, Any] = {
+            **_OPTIMIZER_DEFAULTS[self.optimizer],
+            "rounding": "stochastic" if self.precision == "fp16" else "nearest",
+            "threshold": 3 if self.precision == "switch" else 20,
+            "interval": 4 if self.precision == "switch" else 2,
+        }
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+
+_OPTIMIZER_DEFAULTS = {
+    "rowwise": {"lr": 0.06, "reg": 0.02, "reg_count": 2.5, "init_std": 0.03},
+    "sgd": {"lr": 0.02, "reg": 0.03, "reg_count": 2.5, "init_std": 0.03},
+}
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Reading(Settings):
+    """How a file of ratings is read."""
+
+    columns: str = _setting(None, str, "Reading", "Roles in file order, as item,user,_,rating,timestamp; or header names, as user=who,item=what,rating=stars.")
+    sep: str = _setting(None, str, "Reading", "Field separator: a character, '::', 'tab' or 'space'. Default: from the first lines.")
+    encoding: str = _setting("utf-8", str, "Reading", "Text encoding, such as latin-1 or utf-16.")
+    format: str = _setting("auto", str, "Reading", "File layout. auto goes by content.", choices="auto text jsonl parquet npz mtx netflix yahoo")
+    duplicates: str = _setting("last", str, "Reading", "What a repeated user and item keeps.", choices="last first latest mean error")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        if isinstance(self.columns, list | tuple):
+            object.__setattr__(self, "columns", ",".join(map(str, self.columns)))
+        super().__post_init__()
+        try:
+            "".encode(self.encoding)
+            codecs.lookup(self.encoding)
+        except (LookupError, ValueError):
+            raise InputError(f"Unknown encoding {self.encoding!r}. Try utf-8, latin-1, cp1252 or utf-16.") from None
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Run(Settings):
+    """What one run is measured on, and what it keeps on disk."""
+
+    test: Any = _setting(None, object, "Data", "Ratings to report the RMSE on. They never steer training.")
+    holdout: float = _setting(None, float, "Data", "Share of the ratings to test on instead. Without test, the command line holds out 0.1.", 0, 0.99)
+    split: str = _setting("random", str, "Data", "Hold out at random, the newest ratings (time), or each user's newest (last).", choices="random time last")
+    checkpoint: str = _setting(None, str, "Data", "Save the whole training state to this file after each epoch.")
+    resume: bool = _setting(False, bool, "Data", "Go on from the checkpoint, if it exists.")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.test is not None and self.holdout:
+            raise InputError("Give --test or --holdout, not both.")
+        if self.resume and not self.checkpoint:
+            raise InputError("--resume needs --checkpoint PATH, the file to go on from.")
+
+
+def sort_settings(values: Mapping[str, Any], *groups: type[Settings]) -> list[Any]:
+    """One instance of each group, filled from a flat mapping. An unknown key is an error."""
+    names = [[setting.name for setting in fields(group)] for group in groups]
+    known = [name for group in names for name in group]
+    for key in values:
+        if key not in known:
+            raise InputError(f"Unknown setting {key!r}. {suggest(str(key).lower(), known)}")
+    return [group(**{n: values[n] for n in own if n in values}) for group, own in zip(groups, names, strict=True)]

@@ -1,0 +1,1 @@
+"""Ratings: reading, ids, splits, blocks and synthetic sets."""

@@ -1,0 +1,140 @@
+"""Ratings laid out for training: users and items are cut into bands, and so the ratings into blocks.
+
+Blocks that share no band share no rows, so threads or machines can take them at the same time, and an item band
+that fits the cache stays there for a whole block.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from mfrec.data import sorting
+from mfrec.data.store import Triplets
+from mfrec.runtime.threads import cut, parallel
+
+RATING = np.dtype([("user", np.uint32), ("item", np.uint32), ("value", np.float32)])  # indices within the bands
+
+_TILE_BYTES = 720_000  # of item rows: what stays in a level 2 cache while users stream through it
+_SHORTEST_RUN = 12  # mean ratings of a user in a block; below this, fetching user rows costs more than tiles gain
+_SMALLEST_BLOCK = 12_000  # ratings that pay for handing a task to a thread
+
+
+class Plan(NamedTuple):
+    bands: int
+    order: str
+    seed: int
+    threads: int
+
+
+def most_bands(ratings: int) -> int:
+    return max(1, math.isqrt(ratings // _SMALLEST_BLOCK))
+
+
+def fastest_bands(counts: tuple[np.ndarray, np.ndarray], row_bytes: int, threads: int) -> int:
+    """Enough bands for tiles that fit the cache and for a block per thread, if runs and blocks stay long enough."""
+    ratings = int(counts[0].sum())
+    users, items = (int(np.count_nonzero(side)) for side in counts)
+    tiles = min(math.ceil(items * row_bytes / _TILE_BYTES), ratings // (users * _SHORTEST_RUN))
+    return min(
+        max(tiles, 2 * threads if ratings >= 2 * threads * users * _SHORTEST_RUN else threads), most_bands(ratings), 64
+    )
+
+
+class Bands:
+    """One side's rows, dealt into bands. The last row is a spare without ratings, which stands for unknown ids."""
+
+    def __init__(self, rows: np.ndarray, starts: np.ndarray) -> None:
+        self.rows = rows  # dense indices, band after band
+        self.starts = starts
+        self.places = np.empty((len(rows), 2), np.uint32)  # for each dense index: its band, and its index in that
+        band = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+        self.places[rows, 0] = band
+        self.places[rows, 1] = np.arange(len(rows)) - starts[band]
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, band: int) -> np.ndarray:
+        return self.rows[self.starts[band] : self.starts[band + 1]]
+
+    @classmethod
+    def deal(cls, counts: np.ndarray, bands: int, random: np.random.Generator) -> "Bands":
+        """Deal rows by count, back and forth, which evens out both rows and ratings. Each band is shuffled."""
+        rows = random.permutation(len(counts) + 1).astype(np.int32)
+        # Sorts of 16-bit keys are radix sorts, and a logarithm tells counts apart finely enough.
+        size = (np.log1p(np.append(counts, 0)[rows], dtype=np.float32) * 2048).astype(np.uint16)
+        turn = np.arange(len(rows)) % (2 * bands)
+        band = np.empty(len(rows), np.uint16)
+        band[np.argsort(~size, kind="stable")] = np.minimum(turn, 2 * bands - 1 - turn)
+        return cls(rows[np.argsort(band, kind="stable")], np.r_[0, np.cumsum(np.bincount(band, minlength=bands))])
+
+
+class Blocks:
+    """Block (a, b) holds the ratings of user band a and item band b, in the order of training."""
+
+    on_disk = False
+
+    def __init__(self, sides: tuple[Bands, Bands], ratings: np.ndarray, starts: np.ndarray) -> None:
+        self.sides = sides
+        self.ratings = ratings
+        self.starts = starts
+        self.bands = len(sides[0])
+        self.sizes = np.diff(starts).reshape(self.bands, self.bands)
+
+    def block(self, a: int, b: int) -> np.ndarray:
+        return self.ratings[self.starts[a * self.bands + b] : self.starts[a * self.bands + b + 1]]
+
+    def cells(self) -> list[tuple[int, int]]:
+        return [(int(a), int(b)) for a, b in zip(*np.nonzero(self.sizes), strict=True)]
+
+    def triplets(self, a: int, b: int) -> Triplets:
+        block = self.block(a, b)
+        return Triplets(
+            self.sides[0][a].take(block["user"]), self.sides[1][b].take(block["item"]), block["value"].copy()
+        )
+
+
+def deal_both(counts: tuple[np.ndarray, np.ndarray], bands: int, seed: int) -> tuple[Bands, Bands]:
+    random = np.random.default_rng([seed, 1])
+    return Bands.deal(counts[0], bands, random), Bands.deal(counts[1], bands, random)
+
+
+def sort_into_blocks(ratings: Triplets, sides: tuple[Bands, Bands], by_user: bool, threads: int) -> Blocks:
+    """A stable counting sort by block and, if asked, by user within the block."""
+    users, items = sides
+    bands = len(users)
+    # Block (a, b) has the keys from firsts[a, b]: one for each user of band a, or one in all.
+    widths = np.diff(users.starts) if by_user else np.ones(bands, np.int64)
+    firsts = np.r_[0, np.cumsum(np.repeat(widths, bands))]
+    segments = cut(len(ratings.value), max(200_000, -(-len(ratings.value) // min(threads, 4))))
+    cursors = np.zeros((len(segments), firsts[-1] + 1), np.int64)
+    result = np.empty(len(ratings.value), RATING)
+
+    def visit(n: int, write: bool) -> None:
+        columns = (column[segments[n]] for column in ratings)
+        sorting.distribute(*columns, users.places, items.places, firsts, bands, int(by_user), cursors[n], result, write)
+
+    parallel(lambda n: visit(n, False), range(len(segments)), threads)
+    sorting.counts_to_cursors(cursors)
+    starts = cursors[0, firsts] if segments else np.zeros_like(firsts)
+    parallel(lambda n: visit(n, True), range(len(segments)), threads)
+    return Blocks(sides, result, starts)
+
+
+def lay_out(ratings: Triplets, counts: tuple[np.ndarray, np.ndarray], plan: Plan) -> Blocks:
+    by_user = plan.order == "users"
+    blocks = sort_into_blocks(ratings, deal_both(counts, plan.bands, plan.seed), by_user, plan.threads)
+
+    def arrange(cell: tuple[int, int]) -> None:
+        block = blocks.block(*cell)
+        sorting.shuffle(block, by_user, block_seed(plan.seed, *cell))
+        if by_user:
+            sorting.interleave(block.view(np.uint32).copy().view(RATING), block)
+
+    parallel(arrange, blocks.cells(), plan.threads)
+    return blocks
+
+
+def block_seed(seed: int, a: int, b: int) -> int:
+    return (seed << 24) + (a << 12) + b

@@ -1,0 +1,113 @@
+"""Ratings in memory: three columns, 12 bytes a rating, and optional timestamps."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mfrec.data.batch import NO_TIMES, Batch, Numbering
+from mfrec.data.ids import IdMap, first_true
+from mfrec.data.repeats import resolve_repeats
+from mfrec.data.store import Store, Triplets, held_out_count
+from mfrec.errors import InputError, warn
+from mfrec.runtime.host import check_memory
+from mfrec.runtime.threads import cut
+
+if TYPE_CHECKING:
+    from mfrec.data.blocks import Blocks, Plan
+
+
+@dataclass(eq=False)
+class Coo(Store):
+    user: np.ndarray
+    item: np.ndarray
+    value: np.ndarray
+    ids: tuple[IdMap, IdMap]
+    time: np.ndarray | str = NO_TIMES  # or why there are none
+    duplicates: int = 0
+    layouts: dict["Plan", "Blocks"] | None = None  # a study sets this, to lay the ratings out once for all its runs
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def in_memory(self) -> "Coo":
+        return self
+
+    def batches(self) -> Iterator[Triplets]:
+        return (Triplets(self.user[rows], self.item[rows], self.value[rows]) for rows in cut(len(self), 1 << 22))
+
+    def blocks(self, plan: "Plan") -> "Blocks":
+        from mfrec.data.blocks import lay_out
+
+        layouts = {} if self.layouts is None else self.layouts
+        if plan not in layouts:
+            layouts[plan] = lay_out(Triplets(self.user, self.item, self.value), self.summary.counts, plan)
+        return layouts[plan]
+
+    def select(self, mask: np.ndarray) -> "Coo":
+        time = self.time if isinstance(self.time, str) else self.time[mask]
+        return replace(
+            self, user=self.user[mask], item=self.item[mask], value=self.value[mask], time=time, layouts=None
+        )
+
+    def split(self, share: float, seed: int, by: str) -> tuple["Coo", "Coo"]:
+        count = held_out_count(len(self), share)
+        held = np.zeros(len(self), bool)
+        if by == "random":
+            from mfrec.data.tally import choose
+
+            choose(held, count, seed)
+        elif isinstance(self.time, str):
+            raise InputError(f"--split {by} needs timestamps. {self.time}")
+        elif by == "time":
+            held[np.argsort(self.time, kind="stable")[-count:]] = True
+        else:
+            order = np.lexsort((self.time, self.user))
+            counts = self.summary.counts[0]
+            first_held = np.cumsum(counts) - np.minimum(np.ceil(counts * share - 1e-9), counts - 1)
+            held[order] = np.arange(len(self)) >= first_held[self.user[order]]
+            if not held.any():
+                raise InputError("--split last needs a user with two ratings or more.")
+        return self.select(~held), self.select(held)
+
+
+def gather(batches: Iterable[Batch], duplicates: str | None, threads: int, source: str) -> Coo:
+    """Join batches under one numbering, and resolve repeats unless `duplicates` is None."""
+    columns = {"user": np.empty(0, np.int32), "item": np.empty(0, np.int32), "value": np.empty(0, np.float32)}
+    columns["time"] = np.empty(0, np.float64)
+    numbering = Numbering(threads)
+    no_times = ""
+    for batch in numbering.renumber(batch for batch in batches if len(batch.value)):
+        if isinstance(batch.time, str) and not no_times:
+            no_times = batch.time
+            del columns["time"]
+        start = len(columns["value"])
+        size = start + len(batch.value)
+        check_memory(size * (16 if no_times else 24), "Run 'mfrec prepare' once, and use the folder that it writes.")
+        for column, part in zip(columns.values(), (batch.user.codes, batch.item.codes, *batch[2:]), strict=False):
+            column.resize(size, refcheck=False)  # the allocator moves pages; nothing is held twice
+            column[start:] = part
+    pa.default_memory_pool().release_unused()
+    if not len(columns["value"]):
+        raise InputError(f"There are no ratings in {source}.")
+    ids = numbering.ids[0], numbering.ids[1]
+    warn_of_misreading(ids, float(columns["value"].min()), source)
+    if duplicates == "latest" and no_times:
+        raise InputError(f"--duplicates latest needs timestamps. {no_times}")
+    repeats = resolve_repeats(columns, ids, duplicates) if duplicates else 0
+    return Coo(columns["user"], columns["item"], columns["value"], ids, no_times or columns["time"], repeats)
+
+
+def warn_of_misreading(ids: tuple[IdMap, IdMap], lowest: float, source: str) -> None:
+    if lowest > 1e8:
+        warn(
+            f"The ratings in {source} look like timestamps (the least is {lowest:.0f}). Choose the right one with --columns."
+        )
+    for side in ids:
+        if b"E+" in side.tensors("")["_id_text"].tobytes():
+            row = first_true(pc.match_substring_regex(side.names, r"^\d([.,]\d+)?E\+\d+$"))
+            if row is not None:
+                warn(f"The id '{side.names[row]}' in {source} looks rounded by a spreadsheet; ids may have merged.")

@@ -1,0 +1,160 @@
+"""The user's ids, which are text, and the dense indices that stand for them."""
+
+import functools
+import numbers
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mfrec.errors import InputError
+
+MAX_IDS = 2**31 - 2  # int32 indices, and one spare row that stands for every unknown id
+
+
+class BadValue(InputError):
+    """A value that cannot be used. Whoever knows where the row came from adds that."""
+
+    def __init__(self, role: str, row: int, problem: str) -> None:
+        super().__init__(f"The {role} at position {row} {problem}.")
+        self.role, self.row, self.problem = role, int(row), problem
+
+
+class Coded(NamedTuple):
+    """A column of ids: `names[codes[n]]` is the id in row n."""
+
+    codes: np.ndarray
+    names: pa.Array
+
+
+def id_text(value: Any) -> str | None:
+    """The text of one id, or None if the value cannot be an id."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    return str(int(value)) if isinstance(value, numbers.Integral) or float(value).is_integer() else None  # type: ignore[call-overload]
+
+
+def to_numpy(array: pa.Array, dtype: Any) -> np.ndarray:
+    """A view of a numeric array without nulls. Arrow's own conversion imports pandas, which takes 0.2 s."""
+    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array), array.offset * np.dtype(dtype).itemsize)
+
+
+def to_arrow(values: np.ndarray) -> pa.Array:
+    """A view of a numeric NumPy array, likewise without importing pandas."""
+    values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, pa.py_buffer(values)])
+
+
+def as_column(values: Any, role: str) -> pa.Array:
+    """Any sequence as one Arrow array. Values of mixed types become their text."""
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iuf":
+        return to_arrow(values)
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1:
+        raise InputError(f"The {role}s must be a one-dimensional sequence.")
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = values if hasattr(values, "__len__") else list(values)
+        try:
+            values = pa.array(values, from_pandas=True)
+        except (pa.ArrowException, OverflowError):
+            text = (lambda value: None if value is None else str(value)) if role in ("rating", "timestamp") else id_text
+            values = pa.array([text(value) for value in values], pa.string())
+    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+
+
+def first_true(mask: pa.Array) -> int | None:
+    hits = pc.indices_nonzero(mask)
+    return hits[0].as_py() if len(hits) else None
+
+
+def encode(values: Any, role: str) -> Coded:
+    """Number ids in order of appearance. 7, 7.0 and "7" are one id."""
+    column = as_column(values, role)
+    if column.null_count:
+        raise BadValue(role, first_true(column.is_null()) or 0, "is missing, or is neither text nor a whole number")
+    kind = column.type
+    if pa.types.is_floating(kind):
+        floats = to_numpy(column.cast(pa.float64()), np.float64)
+        # Beyond this size a float no longer tells neighbouring ids apart.
+        exact = 2.0 ** (np.finfo(f"f{kind.byte_width}").nmant + 1)
+        if (bad := np.flatnonzero((floats != np.floor(floats)) | (np.abs(floats) >= exact))).size:
+            raise BadValue(role, bad[0], f"is {floats[bad[0]]}, but an id is text or an exact whole number")
+        column = to_arrow(floats.astype(np.int64))
+    elif len(column) and not any(word in str(kind).split("<")[0] for word in ("int", "string", "binary", "decimal")):
+        raise InputError(f"The {role} ids are of type {kind}, but an id is text or a whole number.")
+    coded = (column if len(column) else column.cast(pa.string())).dictionary_encode()
+    try:
+        return Coded(to_numpy(coded.indices, np.int32), coded.dictionary.cast(pa.large_string()))
+    except pa.ArrowException:
+        raise InputError(f"The {role} ids are bytes that are not UTF-8 text.") from None
+
+
+class IdMap:
+    """Distinct ids, each at its dense index."""
+
+    def __init__(self, names: pa.Array) -> None:
+        self.names = names
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @functools.cached_property
+    def _index(self) -> dict[str, int]:
+        return {name: n for n, name in enumerate(self.names.to_pylist())}
+
+    @functools.cached_property
+    def texts(self) -> np.ndarray:
+        texts = np.array(self.names.to_pylist(), dtype=object)
+        texts.flags.writeable = False
+        return texts
+
+    def find(self, names: pa.Array) -> np.ndarray:
+        """The index of each name, and len(self) for an unknown one."""
+        if names is self.names:
+            return np.arange(len(self), dtype=np.int32)
+        if len(names) < 100:  # Arrow would hash all our ids again on every call
+            return np.array([self._index.get(name, len(self)) for name in names.to_pylist()], np.int32)
+        found = pc.index_in(names, value_set=self.names)
+        return to_numpy(found.fill_null(to_arrow(np.array([len(self)], np.int32))[0]), np.int32)
+
+    def lookup(self, values: Any, role: str) -> np.ndarray:
+        coded = encode(values, role)
+        return self.find(coded.names)[coded.codes]
+
+    def take(self, indices: np.ndarray) -> "IdMap":
+        return IdMap(self.names.take(to_arrow(indices)))
+
+    def column(self, indices: np.ndarray) -> pa.Array:
+        """The ids at these indices, for a table of results."""
+        return pa.DictionaryArray.from_arrays(to_arrow(indices.astype(np.int32, copy=False)), self.names)
+
+    def extended(self, others: list[pa.Array]) -> tuple["IdMap", list[np.ndarray]]:
+        """This map with any new names appended, and the indices of each of `others` in it."""
+        coded = pa.concat_arrays([self.names, *others]).dictionary_encode()
+        if len(coded.dictionary) > MAX_IDS:
+            raise InputError(f"There are more than {MAX_IDS:,} distinct ids.")
+        edges = np.cumsum([len(self), *map(len, others)])
+        return IdMap(coded.dictionary), np.split(to_numpy(coded.indices, np.int32), edges)[1:-1]
+
+    @classmethod
+    def empty(cls) -> "IdMap":
+        return cls(pa.nulls(0, pa.large_string()))
+
+    def tensors(self, prefix: str) -> dict[str, np.ndarray]:
+        """The ids as UTF-8 bytes, and the offset at which each starts."""
+        _, offsets, data = self.names.buffers()
+        starts = np.frombuffer(offsets, np.int64, len(self) + 1, self.names.offset * 8)
+        text = np.frombuffer(data or b"", np.uint8)[starts[0] : starts[-1]]
+        return {f"{prefix}_id_text": text, f"{prefix}_id_starts": starts - starts[0]}
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, np.ndarray], prefix: str) -> "IdMap":
+        starts, text = tensors[f"{prefix}_id_starts"], tensors[f"{prefix}_id_text"]
+        buffers = [None, pa.py_buffer(starts.astype(np.int64)), pa.py_buffer(text)]
+        names = pa.Array.from_buffers(pa.large_string(), len(starts) - 1, buffers)
+        names.validate(full=True)
+        return cls(names)

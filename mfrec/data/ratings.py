@@ -1,0 +1,108 @@
+"""The public face of a set of ratings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mfrec.config import Config, Reading, Run
+from mfrec.data.batch import parse_batch
+from mfrec.data.columns import Columns, Need
+from mfrec.data.coo import gather
+from mfrec.data.ids import as_column
+from mfrec.data.readers import Paths, read_batches
+from mfrec.data.readers.typed import sparse_columns
+from mfrec.data.store import Store
+from mfrec.errors import InputError
+from mfrec.runtime.host import cpu_count
+
+
+class Ratings:
+    """(user, item, rating) triplets, one a pair. Make them with `read_ratings` or a `from_` method."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def __len__(self) -> int:
+        return len(self._store)
+
+    def __repr__(self) -> str:
+        return "<Ratings: {ratings:,} by {users:,} users of {items:,} items>".format(**self.describe())
+
+    @classmethod
+    def from_arrays(
+        cls, users: Any, items: Any, ratings: Any = None, timestamps: Any = None, *, duplicates: str = "last"
+    ) -> "Ratings":
+        """From sequences of one length. Without `ratings` each pair has the rating 1, as a click does."""
+        given = {"user": users, "item": items, "rating": ratings, "timestamp": timestamps}
+        return cls._from_columns({r: c for r, c in given.items() if c is not None or r in ("user", "item")}, duplicates)
+
+    @classmethod
+    def from_frame(cls, frame: Any, *, columns: Any = None, duplicates: str = "last") -> "Ratings":
+        """From a pandas or Polars frame or an Arrow table. Columns are found as in a file with a header."""
+        labels = list(getattr(frame, "column_names", None) or getattr(frame, "columns", ()))
+        if not labels:
+            raise InputError(f"Expected a data frame, not {type(frame).__name__}.")
+        finder = Columns(Reading(columns=columns).columns, Need.EVENTS if len(labels) == 2 else Need.RATINGS)
+        if labels == list(range(len(labels))) and not finder.names:
+            roles = finder.by_position(len(labels), "The frame")
+        else:
+            roles = finder.in_header([str(label) for label in labels], "The frame")
+        return cls._from_columns({role: frame[labels[n]] for role, n in roles.items()}, duplicates)
+
+    @classmethod
+    def from_sparse(cls, matrix: Any, *, duplicates: str = "last") -> "Ratings":
+        """From a SciPy matrix: row numbers are the user ids, column numbers the item ids."""
+        return cls._from_columns(sparse_columns(matrix), duplicates)
+
+    @classmethod
+    def _from_columns(cls, given: Mapping[str, Any], duplicates: str) -> "Ratings":
+        columns = {role: as_column(values, role) for role, values in given.items()}
+        if len({len(column) for column in columns.values()}) > 1:
+            lengths = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())
+            raise InputError(f"The columns differ in length: {lengths}.")
+        return cls(gather([parse_batch(columns)], Reading(duplicates=duplicates).duplicates, 1, "the arrays"))
+
+    def split(self, share: float = 0.1, *, seed: int = 0, by: str = "random") -> tuple["Ratings", "Ratings"]:
+        """(train, test), with `share` of the ratings in test: at random, the newest ("time"), or each user's ("last")."""
+        run = Run(holdout=share, split=by)
+        train, test = self._store.split(run.holdout, Config(seed=seed).seed, run.split)
+        return Ratings(train), Ratings(test)
+
+    def describe(self) -> dict[str, float]:
+        """The keys ratings, users, items, duplicates, min, max and mean."""
+        return self._store.describe()
+
+    def to_arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each rating's user id and item id, as text, and its value."""
+        coo = self._store.in_memory()
+        return coo.ids[0].texts[coo.user], coo.ids[1].texts[coo.item], coo.value.copy()
+
+
+def read_ratings(
+    path: Paths,
+    *,
+    columns: Any = None,
+    sep: str | None = None,
+    encoding: str = "utf-8",
+    format: str = "auto",
+    duplicates: str = "last",
+) -> Ratings:
+    """Read a file, a list of files, a folder, or "-" for standard input. The options are the command line's."""
+    return Ratings(open_store(path, Reading(columns, sep, encoding, format, duplicates), times=True))  # type: ignore[arg-type]
+
+
+def open_store(
+    source: Ratings | Paths,
+    reading: Reading,
+    need: Need = Need.RATINGS,
+    times: bool = False,
+    threads: int | None = None,
+) -> Store:
+    """The store behind Ratings, or read from paths. Pairs to predict keep their repeats."""
+    if isinstance(source, Ratings):
+        return source._store
+    threads = threads or cpu_count()
+    batches = read_batches(source, reading, need, times or reading.duplicates == "latest", threads)
+    name = ", ".join(map(str, source)) if isinstance(source, list | tuple) else str(source)
+    return gather(batches, None if need is Need.PAIRS else reading.duplicates, threads, name)

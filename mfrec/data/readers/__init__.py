@@ -1,0 +1,109 @@
+"""From paths to batches. A file's content decides how it is read, never its name."""
+
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from mfrec.config import Reading
+from mfrec.data.batch import Batch
+from mfrec.data.columns import Columns, Need
+from mfrec.data.readers import published, typed
+from mfrec.data.readers.delimited import parse_delimited
+from mfrec.data.readers.layout import find_layout
+from mfrec.data.readers.text import Chunk, read_chunks
+from mfrec.errors import InputError
+from mfrec.runtime.files import PathLike
+from mfrec.runtime.threads import parallel
+
+Paths = PathLike | Sequence[PathLike]
+
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", **{b"BZh%d1AY" % n: "bz2" for n in range(1, 10)}}
+_CONTAINERS = {b"PAR1\x15": "parquet", b"PK\x03\x04": "npz"}
+
+
+def list_files(paths: Paths) -> list[str]:
+    """Folders give their files in name order, but for hidden ones and markers such as _SUCCESS."""
+    files = []
+    for path in paths if isinstance(paths, list | tuple) else [paths]:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"Expected Ratings or a path, not {type(path).__name__}. See Ratings.from_arrays.")
+        if os.path.isdir(path):
+            inside = sorted(entry for entry in Path(path).iterdir() if entry.name[0] not in "._")
+            if not inside:
+                raise InputError(f"The folder {path} holds no files.")
+            files += list_files(inside)
+        else:
+            files.append(os.fspath(path))
+    return files
+
+
+def read_batches(paths: Paths, reading: Reading, need: Need, times: bool, threads: int) -> Iterator[Batch]:
+    """All rows of the files in order; '-' is standard input. Without `times`, text timestamps are not parsed."""
+    columns = Columns(reading.columns, need)
+    for path in list_files(paths):
+        name = "standard input" if path == "-" else path
+        try:
+            with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+                yield from _read_stream(file, name, reading, columns, times, threads)
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _kind(stream: Any, signatures: dict[bytes, str]) -> str | None:
+    return next((kind for magic, kind in signatures.items() if stream.peek(8).startswith(magic)), None)
+
+
+def _read_stream(
+    stream: Any, name: str, reading: Reading, columns: Columns, times: bool, threads: int
+) -> Iterator[Batch]:
+    seekable = stream.seekable()
+    if compression := _kind(stream, _COMPRESSIONS):
+        stream, seekable = io.BufferedReader(pa.CompressedInputStream(stream, compression)), False
+    form = _kind(stream, _CONTAINERS) if reading.format == "auto" else reading.format
+    if form in ("parquet", "npz"):
+        stream = stream if seekable else io.BytesIO(stream.read())
+        yield from typed.read_parquet(stream, name, columns) if form == "parquet" else typed.read_npz(stream, name)
+        return
+
+    chunks = read_chunks(stream, name, reading.encoding)
+    first = next(chunks, Chunk(name, 1, ""))
+    form = form or _text_format(first.text)
+    chunks = chain([first], chunks)
+    declared = None
+    parse: Callable[[Chunk], Batch]
+    if form == "jsonl":
+        parse = partial(typed.parse_json, keys=typed.json_keys(first, columns))
+    else:
+        if form == "mtx":
+            layout, declared = published.matrix_market(first, columns.need)
+        elif form in ("netflix", "yahoo"):
+            chunks, layout = published.read_blocks(chunks, form, columns.need)
+        else:
+            layout = find_layout(first, reading.sep, columns)
+        roles = {role: n for role, n in layout.roles.items() if times or role != "timestamp"}
+        parse = partial(parse_delimited, layout=layout._replace(roles=roles))
+    rows = 0
+    while group := list(islice(chunks, min(2 * threads, 16))):
+        for batch in parallel(parse, group, threads):
+            rows += len(batch.value)
+            yield batch
+    if declared is not None and rows != declared:
+        raise InputError(
+            f"{name} has {'fewer' if rows < declared else 'more'} entries ({rows}) than declared ({declared})."
+        )
+
+
+def _text_format(text: str) -> str:
+    line, second, *_ = (text[:10_000].lstrip() + "\n").split("\n", 2)
+    if line.lower().startswith("%%matrixmarket"):
+        return "mtx"
+    if line.replace(" ", "").startswith(('{"', "[{")) or line.strip() in ("{", "["):
+        return "jsonl"
+    return published.block_format(line, second) or "text"

@@ -1,0 +1,63 @@
+"""Text in chunks of whole lines."""
+
+import io
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from mfrec.errors import InputError
+
+MAX_LINE = 1 << 20
+CHUNK = 4 << 20
+
+
+class Chunk(NamedTuple):
+    name: str  # of the file
+    line: int  # the number of its first line
+    text: str  # each line ends in \n
+
+    def where(self, offset: int) -> str:
+        return f"{self.name}, line {self.line + offset}"
+
+
+def read_chunks(stream: Any, name: str, encoding: str) -> Iterator[Chunk]:
+    reader = io.TextIOWrapper(stream, encoding)
+    advice = "Name its encoding with --encoding, such as latin-1, cp1252 or utf-16."
+    line = 1
+    try:
+        while text := reader.read(CHUNK):
+            text += reader.readline(MAX_LINE + 1)
+            if '"' in text and text.count('"') % 2:
+                text += _rest_of_quotation(reader)
+            text = text.removeprefix("\ufeff") if line == 1 else text
+            chunk = Chunk(name, line, text if text.endswith("\n") else text + "\n")
+            if "\0" in text:
+                raise InputError(f"{name} holds zero bytes, so it is not {encoding} text. {advice}")
+            _check_lengths(chunk)
+            yield chunk
+            line += text.count("\n")
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 10]
+        raise InputError(f"{name} is not {encoding} text, near {near!r}. {advice}") from None
+    except UnicodeError as error:
+        raise InputError(f"{name} is not {encoding} text: {error}. {advice}") from None
+
+
+def _rest_of_quotation(reader: io.TextIOWrapper) -> str:
+    """The lines up to the one that closes a quoted field. The quote may be a stray one, hence the limit."""
+    lines, size = [], 0
+    while size < MAX_LINE and (line := reader.readline(MAX_LINE + 1)):
+        lines.append(line)
+        size += len(line)
+        if line.count('"') % 2:
+            break
+    return "".join(lines)
+
+
+def _check_lengths(chunk: Chunk) -> None:
+    start = 0
+    while start < len(chunk.text):
+        end = chunk.text.rfind("\n", start, start + MAX_LINE + 1)
+        if end < 0:
+            where = chunk.where(chunk.text.count("\n", 0, start))
+            raise InputError(f"{where}: a line may have at most {MAX_LINE:,} characters.")
+        start = end + 1

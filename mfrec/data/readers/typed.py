@@ -1,0 +1,92 @@
+"""Formats whose values have types: JSON Lines, Parquet and SciPy matrices."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from mfrec.data.batch import Batch, parse_batch
+from mfrec.data.columns import Columns
+from mfrec.data.readers.text import Chunk
+from mfrec.errors import InputError
+
+
+def _objects(chunk: Chunk) -> Iterator[tuple[int, dict[str, Any]]]:
+    for line, text in enumerate(chunk.text.split("\n")):
+        if text.strip():
+            try:
+                value = json.loads(text)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{chunk.where(line)}: not one whole JSON object ({error}).") from None
+            if not isinstance(value, dict):
+                raise InputError(f"{chunk.where(line)}: JSON Lines has one object a line, with no list around them.")
+            yield line, value
+
+
+def json_keys(chunk: Chunk, columns: Columns) -> dict[str, str]:
+    """The key of each role, from the first objects."""
+    keys = list({key: None for _, value in islice(_objects(chunk), 100) for key in value})
+    return {role: keys[n] for role, n in columns.in_header(keys, chunk.name).items()}
+
+
+def parse_json(chunk: Chunk, keys: dict[str, str]) -> Batch:
+    from pyarrow import json as arrow_json
+
+    first = next(_objects(chunk), (0, {}))[1]
+    numbers = {"user": pa.int64(), "item": pa.int64(), "rating": pa.float64(), "timestamp": pa.float64()}
+    schema = pa.schema({k: pa.string() if isinstance(first.get(k), str) else numbers[r] for r, k in keys.items()})
+    data = chunk.text.encode()
+    try:
+        table = arrow_json.read_json(
+            pa.py_buffer(data),
+            arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+        columns = {role: table[key] for role, key in keys.items()}
+    except pa.ArrowInvalid:  # a broken line, or a key that holds both numbers and text
+        objects = [value for _, value in _objects(chunk)]
+        columns = {role: [value.get(key) for value in objects] for role, key in keys.items()}
+    return parse_batch(
+        columns, lambda bad: f"{chunk.where(next(islice(_objects(chunk), bad.row, None))[0])}, field '{keys[bad.role]}'"
+    )
+
+
+def read_parquet(stream: Any, name: str, columns: Columns) -> Iterator[Batch]:
+    from pyarrow import parquet
+
+    file = parquet.ParquetFile(stream)
+    header = file.schema_arrow.names
+    keys = {role: header[n] for role, n in columns.in_header(header, name).items()}
+    start = 1
+    for rows in file.iter_batches(1 << 20, columns=list(keys.values())):
+        yield parse_batch(
+            {role: rows[key] for role, key in keys.items()},
+            lambda bad: f"{name}, row {start + bad.row}, column '{keys[bad.role]}'",  # noqa: B023
+        )
+        start += rows.num_rows
+
+
+def sparse_columns(matrix: Any) -> dict[str, Any]:
+    """Rows are users and columns items. Every stored entry is a rating, a stored zero too."""
+    if not hasattr(matrix, "tocoo") or matrix.ndim != 2:
+        raise InputError("Expected a SciPy sparse matrix of users by items.")
+    entries = matrix.tocoo()
+    return {"user": entries.row, "item": entries.col, "rating": entries.data}
+
+
+def read_npz(stream: Any, name: str) -> Iterator[Batch]:
+    from scipy import sparse
+
+    try:
+        matrix = sparse.load_npz(stream)
+        if hasattr(matrix, "check_format"):
+            matrix.check_format()
+    except (ValueError, KeyError, NotImplementedError, zipfile.BadZipFile, zlib.error):
+        raise InputError(
+            f"{name} is a zip archive, but not a SciPy sparse matrix. Unpack it; or, if it is a workbook, save it as CSV."
+        ) from None
+    yield parse_batch(sparse_columns(matrix), lambda bad: f"{name}, entry {bad.row + 1}")

@@ -1,0 +1,79 @@
+"""The kernels that put ratings in the order of training. Blocks are arrays of blocks.RATING."""
+
+import numpy as np
+
+from mfrec.data.tally import chosen
+from mfrec.runtime.jit import below, inline, kernel, mix
+
+Array = np.ndarray
+
+
+@inline
+def _put(block: Array, n: int, user: int, item: int, value: float) -> None:
+    rating = block[np.uint64(n)]
+    rating.user, rating.item, rating.value = user, item, value
+
+
+@kernel
+def distribute(
+    user: Array,
+    item: Array,
+    value: Array,
+    user_places: Array,
+    item_places: Array,
+    firsts: Array,
+    bands: int,
+    by_user: int,
+    cursors: Array,
+    result: Array,
+    write: bool,
+) -> None:
+    """Advance the cursor of each rating's key; with `write`, first put the rating where the cursor points."""
+    for n in range(len(value)):
+        u, i = np.uint32(user[n]), np.uint32(item[n])
+        key = np.uint64(firsts[np.uint64(user_places[u, 0] * bands + item_places[i, 0])] + by_user * user_places[u, 1])
+        if write:
+            _put(result, cursors[key], user_places[u, 1], item_places[i, 1], value[n])
+        cursors[key] += 1
+
+
+@kernel
+def counts_to_cursors(cursors: Array) -> None:
+    """Turn counts[segment, key] into where each starts, by key and then by segment."""
+    total = 0
+    for key in range(cursors.shape[1]):
+        for segment in range(cursors.shape[0]):
+            cursors[segment, key], total = total, total + cursors[segment, key]
+
+
+@kernel
+def shuffle(block: Array, by_user: bool, seed: int) -> None:
+    """Fisher-Yates within each user's run, or over the whole block."""
+    counter = np.int64(mix(seed))
+    start = 0
+    for n in range(1, len(block)):
+        user, item, value = block[n].user, block[n].item, block[n].value
+        start = n if by_user and user != block[n - 1].user else start
+        other = start + below(counter + n, n - start + 1)
+        block[n] = block[np.uint64(other)]
+        _put(block, other, user, item, value)
+
+
+@kernel
+def interleave(source: Array, block: Array) -> None:
+    """Alternate between the two halves of `source`, so that the SGD kernel always has two users in flight."""
+    half = (len(source) + 1) // 2
+    for n in range(len(source)):
+        block[n] = source[np.uint64((n >> 1) + (n & 1) * half)]
+
+
+@kernel
+def select(source: Array, held: int, seed: int, want_held: bool, block: Array) -> None:
+    """Copy the `held` ratings that the seed holds out of `source`, or the others. `block` needs one spare place."""
+    counter = np.int64(mix(seed))
+    size = 0
+    for n in range(len(source)):
+        hold = chosen(counter + n, held, len(source) - n)
+        block[np.uint64(size)] = source[n]
+        held -= hold
+        size += hold == want_held

@@ -1,0 +1,114 @@
+"""What the rest of mfrec needs of a set of ratings, be it in memory or on disk."""
+
+import functools
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from mfrec.data.ids import IdMap
+from mfrec.errors import InputError
+
+if TYPE_CHECKING:
+    from mfrec.data.blocks import Blocks, Plan
+    from mfrec.data.coo import Coo
+
+
+class Triplets(NamedTuple):
+    user: np.ndarray  # int32 dense indices
+    item: np.ndarray
+    value: np.ndarray  # float32
+
+
+class Scale(NamedTuple):
+    """Training works on (rating - mean) / unit. Predictions are clipped to [low, high] in the user's units."""
+
+    mean: float
+    unit: float
+    low: float
+    high: float
+
+
+class Summary(NamedTuple):
+    counts: tuple[np.ndarray, np.ndarray]  # int64 ratings per user and per item
+    mean: float
+    std: float
+    low: float
+    high: float
+
+
+class Store(ABC):
+    """Ratings with distinct (user, item) pairs. After a split, an id may have no ratings."""
+
+    ids: tuple[IdMap, IdMap]  # of users and of items
+    duplicates: int  # repeats that were resolved on the way in
+    on_disk = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batches(self) -> Iterator[Triplets]:
+        """All ratings, in pieces of bounded size."""
+
+    @abstractmethod
+    def blocks(self, plan: "Plan") -> "Blocks":
+        """The ratings laid out for training."""
+
+    @abstractmethod
+    def split(self, share: float, seed: int, by: str) -> tuple["Store", "Store"]: ...
+
+    @abstractmethod
+    def in_memory(self) -> "Coo": ...
+
+    @functools.cached_property
+    def summary(self) -> Summary:
+        from mfrec.data.tally import tally
+
+        counts = np.zeros(len(self.ids[0]), np.int64), np.zeros(len(self.ids[1]), np.int64)
+        mean = spread = 0.0
+        low, high, seen = np.inf, -np.inf, 0
+        for batch in self.batches():
+            size, first = len(batch.value), float(batch.value[0])
+            total, squares = tally(*batch, first, *counts)
+            step = first + total / size - mean
+            spread += squares - total**2 / size + step**2 * seen * size / (seen + size)
+            seen += size
+            mean += step * size / seen
+            low, high = min(low, float(batch.value.min())), max(high, float(batch.value.max()))
+        return Summary(counts, mean, (max(spread, 0) / seen) ** 0.5, low, high)
+
+    def describe(self) -> dict[str, float]:
+        summary = self.summary
+        return {
+            "ratings": len(self),
+            "users": int(np.count_nonzero(summary.counts[0])),
+            "items": int(np.count_nonzero(summary.counts[1])),
+            "duplicates": self.duplicates,
+            "min": float(str(np.float32(summary.low))),  # 0.1, not 0.10000000149
+            "max": float(str(np.float32(summary.high))),
+            "mean": summary.mean,
+        }
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Checksums of the ids and of each column, to tell whether two runs had the same ratings."""
+        sums = [0, 0, 0, 0]
+        for batch in self.batches():
+            sums[:3] = [
+                zlib.crc32(np.ascontiguousarray(column).data, old) for column, old in zip(batch, sums, strict=False)
+            ]
+        for array in [array for ids in self.ids for array in ids.tensors("").values()]:
+            sums[3] = zlib.crc32(array.data, sums[3])
+        return "".join(f"{part:08x}" for part in sums)
+
+
+def held_out_count(total: int, share: float) -> int:
+    """How many of `total` ratings a split holds out: at least one, and never all."""
+    if not 0 < share < 1:
+        raise InputError(f"The share to hold out must lie between 0 and 1, not {share!r}.")
+    if total < 2:
+        raise InputError("One rating cannot be split. Use --holdout 0.")
+    return min(max(round(total * share), 1), total - 1)

@@ -1,0 +1,45 @@
+"""Single passes over COO ratings."""
+
+import numpy as np
+
+from mfrec.runtime.jit import inline, kernel, mix
+
+Array = np.ndarray
+
+
+@kernel
+def tally(
+    user: Array, item: Array, value: Array, center: float, user_counts: Array, item_counts: Array
+) -> tuple[float, float]:
+    """Add to the counts. Returns the sum and the sum of squares of value - center."""
+    total = squares = 0.0
+    for n in range(len(value)):
+        user_counts[np.uint32(user[n])] += 1
+        item_counts[np.uint32(item[n])] += 1
+        total += value[n] - center
+        squares += (value[n] - center) ** 2
+    return total, squares
+
+
+@kernel
+def append_by_user(user: Array, item: Array, cursors: Array, item_index: Array, items: Array) -> None:
+    """Write item_index[item] at each user's cursor, and advance it."""
+    for n in range(len(user)):
+        u = np.uint32(user[n])
+        items[np.uint64(cursors[u])] = item_index[np.uint32(item[n])]
+        cursors[u] += 1
+
+
+@inline
+def chosen(counter: int, wanted: int, left: int) -> bool:
+    """Selection sampling: true with the chance wanted / left, so that exactly `wanted` rows are chosen in the end."""
+    return np.int64(mix(counter) >> np.uint64(11)) * 2.0**-53 * left < wanted
+
+
+@kernel
+def choose(mask: Array, wanted: int, seed: int) -> None:
+    """Set exactly `wanted` entries of `mask`, every such choice being equally likely."""
+    start = np.int64(mix(seed))
+    for n in range(len(mask)):
+        mask[n] = chosen(start + n, wanted, len(mask) - n)
+        wanted -= mask[n]

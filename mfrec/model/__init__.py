@@ -1,0 +1,1 @@
+"""A trained model as NumPy arrays, whatever trained it, and all that it can do."""

@@ -1,0 +1,61 @@
+"""The model file. docs/formats.md describes it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mfrec.data.ids import IdMap
+from mfrec.data.store import Scale
+from mfrec.model.weights import Seen, Side, Weights
+from mfrec.runtime.files import PathLike
+from mfrec.runtime.tensorfile import Format, expect
+
+MODEL = Format("model", 1)
+
+
+def write_model(path: PathLike, weights: Weights, config: dict[str, Any], history: list[dict[str, Any]]) -> None:
+    tensors = {}
+    for name, side in (("user", weights.users), ("item", weights.items)):
+        tensors |= side.ids.tensors(name)
+        tensors |= {f"{name}_factors": side.factors, f"{name}_biases": side.biases, f"{name}_counts": side.counts}
+    if weights.seen:
+        tensors |= {"seen_starts": weights.seen.starts, "seen_items": weights.seen.items}
+    scale = {name: value if math.isfinite(value) else None for name, value in weights.scale._asdict().items()}
+    MODEL.write(path, tensors, {**scale, "config": config, "history": history})
+
+
+def read_model(path: PathLike) -> tuple[Weights, dict[str, Any], list[dict[str, Any]]]:
+    """Checked so far that no kernel can index out of bounds."""
+    with MODEL.read(path) as (tensors, facts):
+        users, items = _side(tensors, "user"), _side(tensors, "item")
+        expect(users.factors.shape[1] == items.factors.shape[1] > 0, "factors")
+        seen = Seen(tensors["seen_starts"], tensors["seen_items"]) if "seen_starts" in tensors else None
+        if seen:
+            expect(seen.starts.dtype == np.int64 and seen.starts.shape == (len(users.ids) + 1,), "seen items")
+            expect(seen.items.dtype == np.int32 and seen.items.shape == (seen.starts[-1],), "seen items")
+            expect(seen.starts[0] == 0 and np.diff(seen.starts).min() >= 0, "seen items")
+            expect(seen.items.view(np.uint32).max(initial=0) < len(items.ids), "seen items")
+        low, high = (
+            limit if facts[name] is None else float(facts[name])
+            for name, limit in (("low", -math.inf), ("high", math.inf))
+        )
+        scale = Scale(float(facts["mean"]), float(facts["unit"]), low, high)
+        expect(math.isfinite(scale.mean) and 0 < scale.unit < math.inf and low <= high, "scale")
+        return Weights(users, items, scale, seen), dict(facts["config"]), list(facts["history"])
+
+
+def _side(tensors: dict[str, np.ndarray], name: str) -> Side:
+    side = Side(IdMap.from_tensors(tensors, name), *(tensors[f"{name}_{part}"] for part in Side._fields[1:]))
+    expect(side.factors.ndim == 2 and side.factors.dtype in (np.float16, np.float32), f"{name} factors")
+    expect(side.biases.shape == side.counts.shape == side.factors.shape[:1] == (len(side.ids),), f"{name} rows")
+    expect(side.biases.dtype == np.float32 and side.counts.dtype == np.int64 and side.counts.min() > 0, f"{name} rows")
+    expect(all_finite(side.factors) and all_finite(side.biases), f"{name} values")
+    return side
+
+
+def all_finite(values: np.ndarray) -> bool:
+    """By the exponent bits: NumPy's own test is slow on float16, and needs a mask as large as the array."""
+    bits, sign = values.dtype.itemsize, 1 << (8 * values.dtype.itemsize - 1)
+    infinity = int(np.array(np.inf, values.dtype).view(f"u{bits}"))
+    return bool(values.view(f"i{bits}").max() < infinity and values.view(f"u{bits}").max() < sign + infinity)

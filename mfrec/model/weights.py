@@ -1,0 +1,76 @@
+"""The numbers of a model, in dense indices.
+
+    prediction = clip(mean + user bias + item bias + unit * user factors . item factors)
+
+Biases are in the user's units. An unknown user or item has the index one past the last, and adds nothing.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mfrec.data.ids import IdMap
+from mfrec.data.store import Scale, Store, Triplets
+from mfrec.runtime.host import cpu_count
+from mfrec.runtime.threads import cut, parallel
+
+
+class Side(NamedTuple):
+    ids: IdMap
+    factors: np.ndarray  # float32 or float16 [rows, factors]
+    biases: np.ndarray  # float32
+    counts: np.ndarray  # int64: training ratings, at least one
+
+
+class Seen(NamedTuple):
+    """User u has the items[starts[u] : starts[u + 1]]."""
+
+    starts: np.ndarray  # int64
+    items: np.ndarray  # int32
+
+    def of(self, users: np.ndarray) -> "Seen":
+        """The lists of these users, in this order. An unknown user's is empty."""
+        first = self.starts[users]
+        sizes = self.starts.take(users + 1, mode="clip") - first
+        starts = np.r_[0, np.cumsum(sizes)]
+        return Seen(starts, self.items[np.repeat(first - starts[:-1], sizes) + np.arange(starts[-1])])
+
+    @classmethod
+    def from_pairs(cls, user: np.ndarray, item: np.ndarray, users: int) -> "Seen":
+        return cls(np.r_[0, np.cumsum(np.bincount(user, minlength=users))], item[np.argsort(user, kind="stable")])
+
+
+class Weights(NamedTuple):
+    users: Side
+    items: Side
+    scale: Scale
+    seen: Seen | None
+
+    def indices(self, ratings: Store) -> tuple[np.ndarray, np.ndarray]:
+        """Our index for each of these ratings' user indices, and item indices."""
+        return self.users.ids.find(ratings.ids[0].names), self.items.ids.find(ratings.ids[1].names)
+
+    def warm(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
+        return (user < len(self.users.ids)) & (item < len(self.items.ids))
+
+    def predict(self, user: np.ndarray, item: np.ndarray, threads: int | None = None) -> np.ndarray:
+        result = np.empty(len(user), np.float32)
+
+        def tile(rows: slice) -> None:
+            u, i = user[rows], item[rows]
+            p, q = (
+                side.factors.take(n, 0, mode="clip").astype(np.float32, copy=False)
+                for side, n in ((self.users, u), (self.items, i))
+            )
+            score = np.einsum("nk,nk->n", p, q) * self.warm(u, i) * self.scale.unit + np.float64(self.scale.mean)
+            for side, n in ((self.users, u), (self.items, i)):
+                score += side.biases.take(n, mode="clip") * (n < len(side.ids))
+            result[rows] = score.clip(self.scale.low, self.scale.high)
+
+        tiles = cut(len(user), max(256, (1 << 18) // self.users.factors.shape[1]))
+        parallel(tile, tiles, threads or (cpu_count() if len(tiles) > 1 else 1))
+        return result
+
+
+def translated(batch: Triplets, indices: tuple[np.ndarray, np.ndarray]) -> Triplets:
+    return Triplets(indices[0].take(batch.user), indices[1].take(batch.item), batch.value)

@@ -1,0 +1,1 @@
+"""Row groups and switching policies. Decisions only: plain NumPy, and no knowledge of any backend."""

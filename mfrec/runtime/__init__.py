@@ -1,0 +1,1 @@
+"""What the host gives us: compiled code, threads, memory and files."""

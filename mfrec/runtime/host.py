@@ -1,0 +1,55 @@
+"""The processors and memory that this process may really use, inside a container too."""
+
+import math
+import os
+from pathlib import Path
+
+from mfrec.errors import InputError
+
+CGROUP = Path("/sys/fs/cgroup")
+PROC = Path("/proc")
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """The integers in some kernel files; none if a file is absent or says 'max'."""
+    try:
+        return [int(word) for path in paths for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def _groups() -> list[Path]:
+    """This process's version 2 control group and its ancestors, each of which may set a limit."""
+    own = PROC / "self/cgroup"
+    lines = own.read_text().splitlines() if own.exists() else []
+    path = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
+    return [CGROUP / part for part in (path, *path.parents)]
+
+
+def cpu_count() -> int:
+    """Processors allowed by the affinity mask and by the CPU quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [_numbers(group / "cpu.max") for group in _groups()]
+    quotas.append(_numbers(CGROUP / "cpu/cpu.cfs_quota_us", CGROUP / "cpu/cpu.cfs_period_us"))
+    return min([count, *(math.ceil(quota[0] / quota[1]) for quota in quotas if quota and quota[0] > 0)])
+
+
+def memory_limit() -> float:
+    """Bytes of physical memory, or the container's or the address space's limit where that is lower."""
+    if os.name != "posix":
+        return math.inf
+    import resource
+
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    for path in [*(group / "memory.max" for group in _groups()), CGROUP / "memory/memory.limit_in_bytes"]:
+        limits += _numbers(path)
+    return min(limit for limit in limits if limit > 0)
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
+
+
+def check_memory(size: float, remedy: str) -> None:
+    if size > (limit := memory_limit()):
+        raise InputError(f"This needs about {size_text(size)} of memory, but only {size_text(limit)} is here. {remedy}")

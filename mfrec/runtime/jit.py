@@ -1,0 +1,77 @@
+"""Compiling kernels with Numba, with a cache that is safe to hit."""
+
+import functools
+import hashlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import event
+
+# Kernels allocate nothing, so reference counting (_nrt) is off. fastmath would delete tests for NaN.
+_OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
+
+
+@functools.cache
+def _fingerprint(folder: Path) -> str:
+    sources = [*sorted(folder.glob("*.py")), Path(__file__)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:10]
+
+
+def kernel(function: Any, variant: tuple[object, ...] = ()) -> Any:
+    """Compile on first call and cache on disk. A kernel may call helpers of its own folder and of this file.
+
+    Numba's cache watches only the kernel's own file, so the name carries a hash of the others. It also carries
+    the variant, which gives each variant its own cache index for processes that compile at the same time.
+    """
+    folder = Path(function.__code__.co_filename).parent
+    function.__qualname__ = "_".join([function.__name__, *map(str, variant), _fingerprint(folder)])
+    try:
+        return numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    except RuntimeError:  # no writable cache folder
+        return numba.njit(**_OPTIONS)(function)
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """A helper that is pasted into the kernel, so that constant arguments stay constants."""
+    return numba.njit(inline="always", **_OPTIONS)(function)
+
+
+@inline
+def mix(x: Any) -> Any:
+    """64 well-mixed bits for each counter value (the SplitMix64 finaliser)."""
+    z = np.uint64(x) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+@inline
+def below(counter: Any, limit: Any) -> Any:
+    """A pseudo-random integer in [0, limit), for limit < 2**32."""
+    return np.int64((mix(counter) >> np.uint64(32)) * np.uint64(limit) >> np.uint64(32))
+
+
+class _CompileClock(event.Listener):
+    """Seconds that this process has spent compiling kernels and loading them from the cache."""
+
+    seconds = 0.0
+    _depth = 0
+    _start = 0.0
+
+    def on_start(self, _: object) -> None:
+        if not self._depth:
+            self._start = time.perf_counter()
+        self._depth += 1
+
+    def on_end(self, _: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self.seconds += time.perf_counter() - self._start
+
+
+compile_clock = _CompileClock()
+event.register("numba:compiler_lock", compile_clock)

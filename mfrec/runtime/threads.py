@@ -1,0 +1,56 @@
+"""Running `nogil` kernels on plain threads."""
+
+import threading
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, TypeVar
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+def parallel(
+    work: Callable[[Task], Result], tasks: Sequence[Task], threads: int, after: Sequence[Sequence[int]] | None = None
+) -> list[Result]:
+    """`work(task)` for each task, in order of the tasks. Each thread takes the next free one.
+
+    `after[n]` lists earlier tasks that must end before task n starts. The caller is one of the threads, so an
+    interrupt is seen between tasks, and the other threads stop at the end of theirs.
+    """
+    if threads <= 1 or len(tasks) <= 1:
+        return [work(task) for task in tasks]
+    results: list[Any] = [None] * len(tasks)
+    done = [threading.Event() for _ in tasks] if after else []
+    failures: list[BaseException] = []
+    queue = iter(range(len(tasks)))
+
+    def drain() -> None:
+        try:
+            for n in queue:
+                for earlier in after[n] if after else ():
+                    done[earlier].wait()
+                if failures:
+                    return
+                results[n] = work(tasks[n])
+                if after:
+                    done[n].set()
+        except BaseException as error:
+            failures.append(error)
+            for event in done:
+                event.set()
+
+    helpers = [threading.Thread(target=drain, daemon=True) for _ in range(min(threads, len(tasks)) - 1)]
+    for helper in helpers:
+        helper.start()
+    drain()
+    for helper in helpers:
+        helper.join()
+    if failures:
+        raise failures[0]
+    return results
+
+
+def cut(count: int, most: int) -> list[slice]:
+    """Slices of near-equal length, at most `most` each, that cover range(count) exactly once."""
+    pieces = -(-count // most)
+    return [slice(*edges) for edges in pairwise(count * n // pieces for n in range(pieces + 1))] if count else []

@@ -1,0 +1,67 @@
+"""Reading and writing YAML files of settings."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mfrec.errors import InputError
+from mfrec.runtime.files import PathLike, replacing
+
+MAX_BYTES = 65_536
+MAX_DEPTH = 8
+MAX_VALUES = 10_000  # counted with aliases expanded
+
+
+def read_yaml(path: PathLike) -> dict[str, Any]:
+    """The file's mapping. Scalars stay text, for the settings to convert: YAML would read 010 as 8."""
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is larger than a config may be ({MAX_BYTES:,} bytes).")
+    budget = iter(range(MAX_VALUES))
+    too_deep = f"{path} nests deeper than {MAX_DEPTH} levels or holds more than {MAX_VALUES:,} values."
+
+    def plain(node: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH or next(budget, None) is None:
+            raise InputError(too_deep)
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(child, depth + 1) for child in node.value]
+        if isinstance(node, yaml.MappingNode):
+            inherited: dict[str, Any] = {}
+            own: dict[str, Any] = {}
+            for key, child in node.value:
+                name, value = str(plain(key, depth + 1)), plain(child, depth + 1)
+                if name in own:
+                    raise InputError(f"{path}, line {key.start_mark.line + 1}: '{name}' is given twice.")
+                if name == "<<" and isinstance(value, dict):
+                    inherited |= value
+                else:
+                    own[name] = value
+            return inherited | own
+        if node.tag.endswith(":bool"):
+            return yaml.SafeLoader.bool_values.get(node.value.lower(), node.value)
+        return None if node.tag.endswith(":null") else node.value
+
+    try:
+        root = yaml.compose(content, yaml.SafeLoader)
+    except yaml.reader.ReaderError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.position}). Save it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+    except RecursionError:
+        raise InputError(too_deep) from None
+    values = plain(root, 0) if root else None
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path} must hold lines of the form 'key: value'.")
+    return values or {}
+
+
+def write_yaml(path: PathLike, values: Mapping[str, Any]) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(yaml.safe_dump(dict(values), sort_keys=False), encoding="utf-8")

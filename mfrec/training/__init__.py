@@ -1,0 +1,1 @@
+"""The epoch loop, what it starts from and what it leaves."""

@@ -1,0 +1,74 @@
+"""The checkpoint file: all that a run needs to go on, on any backend. docs/formats.md describes it."""
+
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mfrec.backends.base import ROW, Job, Rows, State
+from mfrec.config import Config
+from mfrec.errors import InputError
+from mfrec.runtime.files import PathLike
+from mfrec.runtime.tensorfile import Format, expect
+
+CHECKPOINT = Format("checkpoint", 1)
+_MAY_CHANGE = ("backend", "threads", "workers", "address", "keep_seen")
+
+
+class Checkpoint(NamedTuple):
+    asked: dict[str, Any]  # the settings as they were given
+    config: Config  # and as they were resolved
+    data: dict[str, str]  # fingerprints of the ratings that steer training
+    history: list[dict[str, Any]]
+    policy: dict[str, np.ndarray]
+    states: dict[str, State]  # "last", and with early stopping "best"
+
+    def save(self, path: PathLike) -> None:
+        tensors = {f"policy.{name}": array for name, array in self.policy.items()}
+        for name, state in self.states.items():
+            for side, rows in zip(("users", "items"), state, strict=True):
+                parts = {**rows._asdict(), **{field: rows.state[field] for field in ROW.names or ()}}
+                tensors |= {f"{name}.{side}.{part}": array for part, array in parts.items() if part != "state"}
+        facts = {"asked": self.asked, "config": asdict(self.config), "data": self.data, "history": self.history}
+        CHECKPOINT.write(path, tensors, facts)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Checkpoint":
+        with CHECKPOINT.read(path) as (tensors, facts):
+            names = {key.partition(".")[0] for key in tensors} - {"policy"} | {"last"}
+            states = {name: (_rows(tensors, f"{name}.users."), _rows(tensors, f"{name}.items.")) for name in names}
+            policy = {key.removeprefix("policy."): array for key, array in tensors.items() if key.startswith("policy.")}
+            # Settings that an older release did not have take their defaults.
+            asked = asdict(Config(**facts["asked"]))
+            return cls(asked, Config(**facts["config"]).resolved(), facts["data"], facts["history"], policy, states)
+
+    def resumed_config(self, path: PathLike, asked: Config, data: dict[str, str]) -> Config:
+        """The config to go on with, if this is the same run."""
+        advice = "Give the same, or leave out --resume to start anew."
+        if data != self.data:
+            raise InputError(f"{path} was made with other ratings, or another split of them. {advice}")
+        given = asdict(asked)
+        for name, value in given.items():
+            if name not in _MAY_CHANGE and value not in (self.asked[name], getattr(self.config, name)):
+                now = "the default" if value is None else value
+                raise InputError(f"{path} was made with {name} {getattr(self.config, name)}, not {now}. {advice}")
+        return Config(**asdict(self.config) | {name: given[name] for name in _MAY_CHANGE if name in given})
+
+    def state_for(self, path: PathLike, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
+        """The last state, once it is sure to fit the job: kernels do not check bounds."""
+        config = job.config
+        for rows, start in zip(self.states["last"], wide, strict=True):
+            shape = len(start), 2 * (config.optimizer == "adam"), config.factors
+            mixed = config.precision in ("switch", "mascot")
+            if rows.moments.shape != shape or not (mixed or np.array_equal(rows.wide, start)):
+                raise InputError(f"{path} is damaged: its tables do not fit its settings.")
+        return self.states["last"]
+
+
+def _rows(tensors: dict[str, np.ndarray], prefix: str) -> Rows:
+    factors, wide, moments = (tensors[prefix + part] for part in ("factors", "wide", "moments"))
+    expect(wide.dtype == bool and wide.shape == factors.shape[:1] and moments.shape[::2] == factors.shape, "tables")
+    state = np.empty(len(factors), ROW)
+    for field in ROW.names or ():
+        state[field] = tensors[prefix + field]
+    return Rows(factors, state, wide, moments)

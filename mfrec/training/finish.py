@@ -1,0 +1,37 @@
+"""From the state of training to the weights of a model."""
+
+import numpy as np
+
+from mfrec.backends.base import Job, Rows, State
+from mfrec.data.ids import IdMap
+from mfrec.data.store import Store
+from mfrec.data.tally import append_by_user
+from mfrec.model.weights import Seen, Side, Weights
+from mfrec.runtime.files import disk_array
+from mfrec.runtime.threads import cut
+
+
+def to_weights(state: State, job: Job) -> Weights:
+    """Rows without ratings are left out: to a model they are unknown. The state's factors are used up."""
+    users, items = (_side(state[n], job.ratings.ids[n], job.counts[n], job.scale.unit) for n in (0, 1))
+    return Weights(users, items, job.scale, _seen(job.ratings) if job.config.keep_seen else None)
+
+
+def _side(rows: Rows, ids: IdMap, counts: np.ndarray, unit: float) -> Side:
+    kept = np.flatnonzero(counts)
+    if len(kept) < len(ids):
+        ids = ids.take(kept)
+        for part in cut(len(kept), 1 << 14):  # in place: a copy would raise the peak of memory
+            rows.factors[part] = rows.factors[kept[part]]
+    return Side(ids, rows.factors[: len(kept)], rows.state["bias"][kept] * np.float32(unit), counts[kept])
+
+
+def _seen(ratings: Store) -> Seen:
+    user_counts, item_counts = ratings.summary.counts
+    cursors = np.cumsum(user_counts) - user_counts
+    starts = np.append(cursors[user_counts > 0], len(ratings))
+    items = (disk_array if ratings.on_disk else np.empty)(len(ratings), np.int32)
+    item_index = (np.cumsum(item_counts > 0) - 1).astype(np.int32)
+    for batch in ratings.batches():
+        append_by_user(batch.user, batch.item, cursors, item_index, items)
+    return Seen(starts, items)

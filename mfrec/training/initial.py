@@ -1,0 +1,62 @@
+"""The values that training starts from."""
+
+import numpy as np
+
+from mfrec.backends.base import ROW, Backend, Job, Rows, State
+from mfrec.config import Config
+from mfrec.runtime.jit import kernel, mix
+from mfrec.runtime.threads import cut, parallel
+
+BIAS_PASSES = 3
+BIAS_DAMPING = 4  # a bias is its row's sum over count + BIAS_DAMPING
+
+
+@kernel
+def _fill_normal(values: np.ndarray, counter: int, std: np.float32) -> None:
+    """Near-normal noise: the sum of four random bytes. It depends on the counter alone, not on who computes it."""
+    for n in range(len(values)):
+        bits = np.uint32(mix(counter + n))
+        pairs = (bits & np.uint32(0x00FF00FF)) + (bits >> np.uint32(8) & np.uint32(0x00FF00FF))
+        total = np.int32((pairs & np.uint32(0xFFFF)) + (pairs >> np.uint32(16)) - 510)
+        values[n] = np.float32(total) * (std * np.float32(1 / 147.8))
+
+
+def random_rows(counts: np.ndarray, wide: np.ndarray, config: Config, side: int) -> Rows:
+    """Random factors, zero for a row without ratings, and no bias."""
+    factors = np.empty((len(counts), config.factors), np.float32 if wide.any() else np.float16)
+    start = int(np.random.default_rng([config.seed, 3, side]).integers(2**62))
+
+    def fill(rows: slice) -> None:
+        part = factors[rows].astype(np.float32, copy=False)
+        _fill_normal(part.reshape(-1), start + rows.start * config.factors, np.float32(config.init_std))
+        factors[rows] = part
+
+    parallel(fill, cut(len(counts), (1 << 19) // config.factors), config.threads)
+    factors[counts == 0] = 0
+    state = np.zeros(len(counts), ROW)
+    state["rate"] = 1
+    state["reg"] = penalties(counts, config)
+    return Rows(
+        factors, state, wide, np.zeros((len(counts), 2 * (config.optimizer == "adam"), config.factors), np.float32)
+    )
+
+
+def penalties(counts: np.ndarray, config: Config) -> np.ndarray:
+    return config.reg + config.reg_count / np.maximum(counts, 1)
+
+
+def initial_biases(backend: Backend, job: Job) -> list[np.ndarray]:
+    """Alternate between items and users, each fitted to what the other leaves."""
+    counts = job.counts
+    biases = [np.zeros(len(side), np.float32) for side in counts]
+    for side in (1, 0) * BIAS_PASSES:
+        sums = backend.sums(side, -biases[1 - side][:, None], 1.0)[:, 0]
+        biases[side] = (sums / (counts[side] + BIAS_DAMPING)).astype(np.float32)
+    return biases
+
+
+def initial_state(backend: Backend, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
+    users, items = (random_rows(job.counts[side], wide[side], job.config, side) for side in (0, 1))
+    if job.config.biases:
+        users.state["bias"], items.state["bias"] = initial_biases(backend, job)
+    return users, items

@@ -1,0 +1,126 @@
+"""The one epoch loop. Progress bars, early stopping, checkpoints and tuning all consume its records."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from mfrec.backends import open_backend
+from mfrec.backends.base import Backend, Epoch, Job, Outcome, State
+from mfrec.config import Config
+from mfrec.data.store import Scale, Store, Triplets
+from mfrec.errors import DivergenceError
+from mfrec.model.file import all_finite
+from mfrec.precision.policies import policy_for
+from mfrec.training.clock import Clock, working_time
+from mfrec.training.initial import initial_state
+
+Record = dict[str, Any]
+Start = Callable[[Backend, Job, tuple[np.ndarray, np.ndarray]], State]
+RUNAWAY = 100  # a training error of this many times the largest rating is divergence, finite or not
+
+
+def scale_of(ratings: Store, config: Config) -> Scale:
+    summary = ratings.summary
+    centred = config.standardize or config.biases
+    unit = summary.std if config.standardize and summary.std > 1e-30 else 1.0
+    return Scale(summary.mean if centred else 0.0, unit, summary.low, summary.high)
+
+
+def step_sizes(config: Config, epoch: int) -> tuple[float, float]:
+    """The step at the start and at the end of an epoch."""
+    if config.optimizer == "sgd":
+        return (config.lr / (1 + config.lr_decay * epoch**1.5),) * 2
+    return config.lr * (1 - epoch / config.epochs), config.lr * (1 - (epoch + 1) / config.epochs)
+
+
+class Loop:
+    """Training on one store. `watched` ratings are scored after each epoch, as the record's `<name>_rmse`."""
+
+    def __init__(
+        self,
+        ratings: Store,
+        config: Config,
+        watched: Mapping[str, Store],
+        clock: Clock,
+        start: Start = initial_state,
+        scale: Scale | None = None,
+    ) -> None:
+        self.config, self.clock = config, clock
+        self.history: list[Record] = []
+        self._sizes = {name: len(store) for name, store in watched.items()}
+        counts = np.append(ratings.summary.counts[0], 0), np.append(ratings.summary.counts[1], 0)
+        self.policy = policy_for(config, counts)
+        self.job = Job(ratings, config, scale or scale_of(ratings, config), counts, self.policy.groups)
+        self._group_sizes = [np.bincount(g, n > 0) for g, n in zip(self.policy.groups, counts, strict=True)]
+        self.backend = open_backend(self.job)
+        try:
+            for name, store in watched.items():
+                self.backend.watch(name, _in_indices_of(ratings, store))
+            wide = self.policy.wide[0][self.policy.groups[0]], self.policy.wide[1][self.policy.groups[1]]
+            self.backend.load(start(self.backend, self.job, wide))
+        except BaseException:
+            self.backend.close()
+            raise
+
+    def epochs(self) -> Iterator[Record]:
+        while len(self.history) < self.config.epochs:
+            self.history.append(self._run_epoch(len(self.history)))
+            yield self.history[-1]
+
+    def _run_epoch(self, number: int) -> Record:
+        policy, backend = self.policy, self.backend
+        epoch = Epoch(number, step_sizes(self.config, number), policy.samples(number), policy.bits())
+        before = self.clock.phases["train"]
+        with self.clock.phase("train"):
+            outcome = backend.run_epoch(epoch)
+            record = {"epoch": number + 1, "lr": epoch.lr[0], **self._training_error(outcome, number + 1)}
+            start = working_time()
+            if outcome.gradients:
+                record |= policy.observe(number, outcome.gradients)
+                if any(record.get("promoted", {}).values()):
+                    backend.promote(policy.wide)
+            switching = working_time() - start if outcome.gradients else 0.0
+        wide_rows = sum(sizes[wide].sum() for sizes, wide in zip(self._group_sizes, policy.wide, strict=True))
+        record |= {
+            "seconds": self.clock.phases["train"] - before,
+            "sampling_seconds": outcome.sampling_seconds,
+            "switching_seconds": switching,
+            "fp32_share": float(wide_rows / sum(sizes.sum() for sizes in self._group_sizes)),
+            "factor_bytes": backend.factor_bytes(),
+        }
+        with self.clock.phase("evaluate"):
+            for name, size in self._sizes.items():
+                record[f"{name}_rmse"] = math.sqrt(backend.score(name) / size)
+                self._check(math.isfinite(record[f"{name}_rmse"]), number + 1)
+        return record
+
+    def _training_error(self, outcome: Outcome, epoch: int) -> Record:
+        scale = self.job.scale
+        rmse = math.sqrt(outcome.loss / len(self.job.ratings)) * scale.unit
+        self._check(rmse < RUNAWAY * max(abs(scale.low), abs(scale.high), scale.unit), epoch)
+        return {"train_rmse": rmse}
+
+    def _check(self, healthy: bool, epoch: int) -> None:
+        if not healthy:
+            config = self.config
+            remedies = [f"Lower --lr (now {config.lr:g})"]
+            remedies += [] if config.standardize else ["scale the ratings with --standardize"]
+            remedies += [] if config.precision == "fp32" else ["use --precision fp32, as fp16 overflows above 65,504"]
+            raise DivergenceError(f"Training diverged in epoch {epoch}. {', or '.join(remedies)}.")
+
+    def export(self) -> State:
+        """The backend's state. An overflow in a row's last update shows only here."""
+        state = self.backend.export()
+        finite = all(all_finite(rows.factors) and np.isfinite(rows.state["bias"]).all() for rows in state)
+        self._check(finite, len(self.history))
+        return state
+
+
+def _in_indices_of(train: Store, other: Store) -> Triplets:
+    coo = other.in_memory()
+    if coo.ids == train.ids:
+        return Triplets(coo.user, coo.item, coo.value)
+    users, items = (ours.find(theirs.names) for ours, theirs in zip(train.ids, coo.ids, strict=True))
+    return Triplets(users.take(coo.user), items.take(coo.item), coo.value)

@@ -1,0 +1,37 @@
+"""Refusing a job that cannot fit, before anything large is allocated."""
+
+from dataclasses import replace
+
+from mfrec.backends.cpu.tables import padded
+from mfrec.config import Config
+from mfrec.data.store import Store
+from mfrec.runtime.host import check_memory, memory_limit
+
+_BASE = 250e6  # the interpreter and its libraries
+_PER_ROW = 120  # bytes of ids, counts, bands and state
+
+
+def estimate(ratings: int, rows: int, config: Config) -> float:
+    """Peak bytes for `ratings` in memory. Tables exist twice while they are loaded into a backend or read back."""
+    per_factor = (2 if config.precision == "fp16" else 4) + 8 * (config.optimizer == "adam")
+    copies = 2 + bool(getattr(config, "patience", None))
+    per_rating = 12 + 12 + 4 * config.keep_seen  # COO, blocks, seen items
+    return _BASE + rows * (copies * per_factor * padded(config.factors) + _PER_ROW) + ratings * per_rating
+
+
+def check_fits(store: Store, config: Config) -> None:
+    ratings, rows, limit = 0 if store.on_disk else len(store), sum(map(len, store.ids)), memory_limit()
+    if (size := estimate(ratings, rows, config)) <= limit:
+        return
+    fewer = (
+        k
+        for k in range(padded(config.factors) - 16, 0, -16)
+        if estimate(ratings, rows, replace(config, factors=k)) <= limit
+    )
+    remedies = [f"--factors {k}" for k in [next(fewer, 0)] if k]
+    if estimate(ratings, rows, replace(config, precision="fp16")) <= limit:
+        remedies.append("--precision fp16")
+    if estimate(0, rows, config) <= limit:
+        remedies.append("the ratings on disk ('mfrec prepare')")
+    together = "Try fewer --factors, --precision fp16 and 'mfrec prepare' together."
+    check_memory(size, f"It would fit with {', or with '.join(remedies)}." if remedies else together)
