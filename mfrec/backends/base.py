@@ -14,11 +14,12 @@ from mfrec.data.store import Scale, Store, Triplets
 from mfrec.errors import InputError
 
 BIAS_STEP = 0.25  # of the factors' step
-RATE_DECAY = 0.005  # rate -= RATE_DECAY * rate**3 at each update gives rate = 1 / sqrt(1 + 0.01 * updates)
+RATE_DECAY = 0.01
 ERROR_LIMIT = 5.0  # deviations: on standardised ratings, an outlier pulls no harder than this
 
-# What a row has beside its factors: its share of the step, its penalty, and the Adam step that last touched it.
-ROW = np.dtype([("bias", np.float32), ("rate", np.float32), ("reg", np.float32), ("touched", np.int32)])
+# What a row has beside its factors. Its bias decays toward its prior, `reg` is its penalty, `pace` sets its step
+# (see Epoch), and `touched` is the Adam step that last changed it.
+ROW = np.dtype([(name, np.float32) for name in ("bias", "prior", "reg", "pace")] + [("touched", np.int32)])
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class Job:
     scale: Scale
     counts: tuple[np.ndarray, np.ndarray]  # ratings of each row
     groups: tuple[np.ndarray, np.ndarray]  # int32: each row's precision group
+
+
+def error_limit(config: Config, scale: Scale) -> float:
+    """Infinite unless some rating is an outlier, which saves the kernels from clipping on ordinary data."""
+    outliers = max(scale.high - scale.mean, scale.mean - scale.low) > ERROR_LIMIT * scale.unit
+    return ERROR_LIMIT if outliers and config.standardize and config.optimizer != "sgd" else np.inf
 
 
 class Rows(NamedTuple):
@@ -43,8 +50,11 @@ State = tuple[Rows, Rows]
 
 
 class Epoch(NamedTuple):
+    """In this epoch a row has the step lr / sqrt(1 + age * pace), and step * reg is capped at 1."""
+
     number: int  # from 0
-    lr: tuple[float, float]  # at the start and at the end; linear between
+    lr: float
+    age: float
     sample: bool = False  # gather gradient statistics
     bits: int = 32  # muppet's arithmetic
 

@@ -3,12 +3,12 @@
 import numpy as np
 
 from mfrec.data.tally import chosen
-from mfrec.runtime.jit import below, inline, kernel, mix
+from mfrec.runtime.jit import below, helper, kernel, mix
 
 Array = np.ndarray
 
 
-@inline
+@helper
 def _put(block: Array, n: int, user: int, item: int, value: float) -> None:
     rating = block[np.uint64(n)]
     rating.user, rating.item, rating.value = user, item, value

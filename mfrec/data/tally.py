@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mfrec.runtime.jit import inline, kernel, mix
+from mfrec.runtime.jit import helper, kernel, mix
 
 Array = np.ndarray
 
@@ -30,7 +30,7 @@ def append_by_user(user: Array, item: Array, cursors: Array, item_index: Array, 
         cursors[u] += 1
 
 
-@inline
+@helper
 def chosen(counter: int, wanted: int, left: int) -> bool:
     """Selection sampling: true with the chance wanted / left, so that exactly `wanted` rows are chosen in the end."""
     return np.int64(mix(counter) >> np.uint64(11)) * 2.0**-53 * left < wanted

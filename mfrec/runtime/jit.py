@@ -40,7 +40,12 @@ def inline(function: Callable[..., Any]) -> Any:
     return numba.njit(inline="always", **_OPTIONS)(function)
 
 
-@inline
+def helper(function: Callable[..., Any]) -> Any:
+    """A function that kernels call. It compiles faster than an `inline` one, and LLVM still pastes it in."""
+    return numba.njit(forceinline=True, **_OPTIONS)(function)
+
+
+@helper
 def mix(x: Any) -> Any:
     """64 well-mixed bits for each counter value (the SplitMix64 finaliser)."""
     z = np.uint64(x) * np.uint64(0x9E3779B97F4A7C15)
@@ -49,7 +54,7 @@ def mix(x: Any) -> Any:
     return z ^ (z >> np.uint64(31))
 
 
-@inline
+@helper
 def below(counter: Any, limit: Any) -> Any:
     """A pseudo-random integer in [0, limit), for limit < 2**32."""
     return np.int64((mix(counter) >> np.uint64(32)) * np.uint64(limit) >> np.uint64(32))

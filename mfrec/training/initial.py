@@ -34,7 +34,7 @@ def random_rows(counts: np.ndarray, wide: np.ndarray, config: Config, side: int)
     parallel(fill, cut(len(counts), (1 << 19) // config.factors), config.threads)
     factors[counts == 0] = 0
     state = np.zeros(len(counts), ROW)
-    state["rate"] = 1
+    state["pace"] = counts
     state["reg"] = penalties(counts, config)
     return Rows(
         factors, state, wide, np.zeros((len(counts), 2 * (config.optimizer == "adam"), config.factors), np.float32)

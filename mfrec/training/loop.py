@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mfrec.backends import open_backend
-from mfrec.backends.base import Backend, Epoch, Job, Outcome, State
+from mfrec.backends.base import RATE_DECAY, Backend, Epoch, Job, Outcome, State
 from mfrec.config import Config
 from mfrec.data.store import Scale, Store, Triplets
 from mfrec.errors import DivergenceError
@@ -28,11 +28,11 @@ def scale_of(ratings: Store, config: Config) -> Scale:
     return Scale(summary.mean if centred else 0.0, unit, summary.low, summary.high)
 
 
-def step_sizes(config: Config, epoch: int) -> tuple[float, float]:
-    """The step at the start and at the end of an epoch."""
+def step_size(config: Config, epoch: int) -> tuple[float, float]:
+    """(lr, age) of base.Epoch. With a row's count as its pace, age * pace follows its updates up to mid-epoch."""
     if config.optimizer == "sgd":
-        return (config.lr / (1 + config.lr_decay * epoch**1.5),) * 2
-    return config.lr * (1 - epoch / config.epochs), config.lr * (1 - (epoch + 1) / config.epochs)
+        return config.lr / (1 + config.lr_decay * epoch**1.5), 0.0
+    return config.lr * (1 - (epoch + 0.5) / config.epochs), RATE_DECAY * (epoch + 0.5)
 
 
 class Loop:
@@ -71,11 +71,11 @@ class Loop:
 
     def _run_epoch(self, number: int) -> Record:
         policy, backend = self.policy, self.backend
-        epoch = Epoch(number, step_sizes(self.config, number), policy.samples(number), policy.bits())
+        epoch = Epoch(number, *step_size(self.config, number), policy.samples(number), policy.bits())
         before = self.clock.phases["train"]
         with self.clock.phase("train"):
             outcome = backend.run_epoch(epoch)
-            record = {"epoch": number + 1, "lr": epoch.lr[0], **self._training_error(outcome, number + 1)}
+            record = {"epoch": number + 1, "lr": epoch.lr, **self._training_error(outcome, number + 1)}
             start = working_time()
             if outcome.gradients:
                 record |= policy.observe(number, outcome.gradients)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.backends.base import BIAS_STEP, ERROR_LIMIT, RATE_DECAY, Epoch, Outcome
+from mfrec.backends.base import BIAS_STEP, Epoch, Outcome, error_limit
 from mfrec.backends.cpu import schedule, simd, tables
 from mfrec.backends.cpu.reductions import error_kernel, sum_kernel
 from mfrec.backends.cpu.schedule import Cell, Task
-from mfrec.backends.cpu.sgd import Step, Variant, sgd_kernel
+from mfrec.backends.cpu.sgd import Step, Variant, set_steps, sgd_kernel
 from mfrec.backends.cpu.tables import Band
 from mfrec.config import ADAPTIVE, BASELINES, Config
 from mfrec.data.blocks import Blocks
@@ -34,7 +34,8 @@ class Engine:
             raise InputError(f"--precision {config.precision} needs a CPU with half conversion (F16C). Use fp32 here.")
         per_row = config.biases or config.reg_count > 0 or config.optimizer != "sgd"
         stochastic = self.storage != tables.WIDE and config.rounding == "stochastic"
-        self.variant = Variant(self.width, self.storage, stochastic, per_row)
+        self.limit = error_limit(config, scale)
+        self.variant = Variant(self.width, self.storage, stochastic, per_row, self.limit < math.inf)
 
     def _threads(self, ratings: int, cost: int) -> int:
         return min(self.config.threads, max(1, ratings * cost // schedule.SHORTEST_TASK))
@@ -64,20 +65,16 @@ class Engine:
         total = sum(task.rows.stop - task.rows.start for task in tasks)
         salt = int(random.integers(2**62))
         kernel, stride = self._kernel(epoch), self.width + simd.LANES
-        fixed = (
-            f32(config.reg),
-            f32(BIAS_STEP * config.biases),
-            f32(RATE_DECAY * (config.optimizer == "rowwise")),
-            f32(self.scale.mean),
-            f32(1 / self.scale.unit),
-            f32(ERROR_LIMIT if config.standardize and config.optimizer != "sgd" else math.inf),
-        )
+        rates = map(f32, (epoch.lr, config.reg, BIAS_STEP * config.biases))
+        fixed = *rates, *map(f32, (self.scale.mean, 1 / self.scale.unit, self.limit))
+        if self.variant.per_row:
+            for band in (*users.values(), *items.values()):
+                set_steps(band.state, f32(epoch.lr), f32(epoch.age), fixed[2])
         no_sums = (np.empty(0, f32),) * 2
 
         def run(task: Task) -> tuple[float, Any, float]:
             ratings = self.blocks.block(*task.cell)[task.rows]
-            lr = epoch.lr[0] + (epoch.lr[1] - epoch.lr[0]) * (task.start + len(ratings) / 2) / total
-            step = Step(f32(lr), *fixed, salt + task.start * 0x9E3779B1 % 2**62, False, epoch.bits)
+            step = Step(*fixed, salt + task.start * 0x9E3779B1 % 2**62, False, epoch.bits)
             bands = users[task.cell[0]], items[task.cell[1]]
             plain = len(ratings) - math.ceil(len(ratings) * config.sample_share * epoch.sample)
             loss = kernel(ratings[:plain], *bands, step, no_sums) if plain else 0.0

@@ -20,16 +20,16 @@ class Variant(NamedTuple):
     storage: int
     stochastic: bool
     per_row: bool  # rows have a bias, a step or a penalty of their own; without, their state is never touched
+    clipped: bool  # errors are limited
     ahead: int = AHEAD
 
 
 class Step(NamedTuple):
     """What is fixed for one chunk of ratings."""
 
-    lr: f32
-    reg: f32  # unless per_row
+    lr: f32  # unless per_row
+    reg: f32  # likewise
     bias_step: f32
-    rate_decay: f32
     mean: f32
     per_unit: f32
     limit: f32  # of the error
@@ -38,15 +38,22 @@ class Step(NamedTuple):
     bits: int  # muppet's
 
 
+@kernel
+def set_steps(state: np.ndarray, lr: f32, age: f32, bias_step: f32) -> None:
+    """Once an epoch, not at each update: scalar work competes with the vectors for the same units."""
+    for n in range(len(state)):
+        row = state[n]
+        row.lr = lr / np.sqrt(f32(1) + age * row.pace)
+        loss = min(row.lr * row.reg, f32(1))
+        row.keep, row.bias_loss = f32(1) - loss, bias_step * loss
+
+
 @inline
 def advance(row: Any, error: Any, step: Step) -> tuple[Any, Any]:
-    """Update a row's bias and rate. Returns (keep, gain), for factors = keep * factors + gain * the other row's."""
-    rate = row.rate
-    lr = step.lr * rate
-    gain, loss = lr * error, min(lr * row.reg, f32(1))
-    row.bias += step.bias_step * (gain - loss * row.bias)
-    row.rate = rate - step.rate_decay * rate * (rate * rate)
-    return f32(1) - loss, gain
+    """Update a row's bias. Returns (keep, gain), for factors = keep * factors + gain * the other row's."""
+    gain = row.lr * error
+    row.bias = row.bias + row.bias_loss * (row.prior - row.bias) + step.bias_step * gain
+    return row.keep, gain
 
 
 @inline
@@ -58,7 +65,7 @@ def add_sample(sums: np.ndarray, group: int, gradient: Any, width: int) -> None:
 
 @functools.cache
 def sgd_kernel(variant: Variant) -> Any:
-    width, storage, stochastic, per_row, ahead = variant
+    width, storage, stochastic, per_row, clipped, ahead = variant
     half_bytes = 2 * width
 
     def sweep(ratings: np.ndarray, users: Band, items: Band, step: Step, sums: tuple[np.ndarray, np.ndarray]) -> float:
@@ -92,28 +99,29 @@ def sgd_kernel(variant: Variant) -> Any:
                     simd.prefetch(users.places, later.user, 1)
 
             u, i = ratings[n].user, ratings[n].item
-            q = read(items, i, storage, width)
             if u == last_u or i == last_i:  # the other lane has just changed a row of ours
                 p = read(users, u, storage, width) if u == last_u else p
-                score = simd.dot(p, q)
+                score = simd.dot(p, read(items, i, storage, width))
             error = (ratings[n].value - step.mean) * step.per_unit
             if per_row:
                 error -= users.state[u].bias + items.state[i].bias
             error -= score
             loss += error * error
-            if per_row:
+            if clipped:
                 error = max(min(error, step.limit), -step.limit)
+            if per_row:
                 keep_p, gain_p = advance(users.state[u], error, step)
                 keep_q, gain_q = advance(items.state[i], error, step)
             else:
                 keep_p = keep_q = f32(1) - min(step.lr * step.reg, f32(1))
                 gain_p = gain_q = step.lr * error
+            q = read(items, i, storage, width)
             if storage == MIXED and step.sample:
                 add_sample(sums[0], users.groups[u], error * q - users.state[u].reg * p, width)
                 add_sample(sums[1], items.groups[i], error * p - items.state[i].reg * q, width)
             noise = noise * 6364136223846793005 + 1442695040888963407
-            write(items, i, keep_q * q + gain_q * p, storage, width, stochastic, noise >> 32)
-            p = keep_p * p + gain_p * q
+            p, q = keep_p * p + gain_p * q, keep_q * q + gain_q * p
+            write(items, i, q, storage, width, stochastic, noise >> 32)
 
             after = ratings[np.uint64(min(n + 2, last))]
             if after.user != u or ratings[np.uint64(min(n + 1, last))].user == u:

@@ -5,18 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mfrec.backends.base import Rows
+from mfrec.backends.base import ROW, Rows
 from mfrec.backends.cpu import simd
 from mfrec.runtime.jit import inline, kernel
 
 HALF, WIDE, MIXED = 16, 32, 0  # how a band is stored
+# ROW, and what `set_steps` derives from it for an epoch: the step, 1 - step * reg, and the bias's share of that loss.
+STATE = np.dtype([*ROW.descr, ("lr", np.float32), ("keep", np.float32), ("bias_loss", np.float32)])
 
 
 class Band(NamedTuple):
     factors: np.ndarray  # uint16, whatever the precision: Numba has no float16 arrays
     # If MIXED, uint32: twice the row's offset in fp16 rows, plus 1 if it is held in fp32. Else empty.
     places: np.ndarray
-    state: np.ndarray  # base.ROW
+    state: np.ndarray  # STATE
     groups: np.ndarray  # int32
     moments: np.ndarray  # float32 [rows * 2 * width] with Adam, else empty
 
@@ -60,7 +62,9 @@ def pack(side: Rows, groups: np.ndarray, rows: np.ndarray, storage: int) -> Band
     moments = aligned(len(rows) * side.moments.shape[1] * width, np.float32)
     if len(moments):
         _fill(moments.reshape(-1, 2, width), side.moments, rows)
-    return Band(factors, _places(wide if storage == MIXED else wide[:0]), side.state.take(rows), groups[rows], moments)
+    state = aligned(len(rows), STATE)
+    state[list(ROW.names or ())] = side.state.take(rows)
+    return Band(factors, _places(wide if storage == MIXED else wide[:0]), state, groups[rows], moments)
 
 
 def wide_rows(band: Band, storage: int) -> np.ndarray:
@@ -74,7 +78,8 @@ def unpack(band: Band, storage: int, side: Rows, rows: np.ndarray) -> None:
     tables = _tables(band.factors, int(wide.sum()), padded(factors))
     for table, members in zip(tables, (rows[wide], rows[~wide]), strict=True):
         side.factors[members] = table[:, :factors]
-    side.state.view("V16")[rows] = band.state.view("V16")
+    for field in ROW.names or ():
+        side.state[field][rows] = band.state[field]
     if len(band.moments):
         side.moments[rows] = band.moments.reshape(len(rows), 2, -1)[..., :factors]
 
