@@ -76,13 +76,16 @@ class Engine:
             ratings = self.blocks.block(*task.cell)[task.rows]
             step = Step(*fixed, salt + task.start * 0x9E3779B1 % 2**62, False, epoch.bits)
             bands = users[task.cell[0]], items[task.cell[1]]
-            plain = len(ratings) - math.ceil(len(ratings) * config.sample_share * epoch.sample)
-            loss = kernel(ratings[:plain], *bands, step, no_sums) if plain else 0.0
             if not epoch.sample:
-                return loss, None, 0.0
+                return kernel(ratings, *bands, step, no_sums), None, 0.0
+            # A new window each time: with the same one, its own residuals would mask any growth of the statistic.
+            size = math.ceil(len(ratings) * config.sample_share)
+            first = step.noise % (len(ratings) - size + 1)
+            others = ratings[first + size :], ratings[:first]
+            loss = sum(kernel(part, *bands, step, no_sums) for part in others if len(part))
             start = time.perf_counter()
             sums = tuple(np.zeros(groups * stride, f32) for groups in self.group_counts)
-            loss += kernel(ratings[plain:], *bands, step._replace(sample=True), sums)
+            loss += kernel(ratings[first : first + size], *bands, step._replace(sample=True), sums)
             return loss, sums, time.perf_counter() - start
 
         threads = self._threads(total, self.width)
