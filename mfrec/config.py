@@ -102,7 +102,7 @@ class Config(Settings):
     interval: int = _setting(None, int, "Precision", "Epochs between checks. Default: 2 for mascot, 4 for switch.", 1, 1_000_000)
     first_check: int = _setting(5, int, "Precision", "Epochs before the first check, which sets the baseline.", 0, 1_000_000)
 
-    backend: str = _setting("auto", str, "Hardware", "Where to train. auto says what it chose.", choices="auto cpu")
+    backend: str = _setting("auto", str, "Hardware", "Where to train. auto says what it chose.", choices="auto cpu cuda")
     threads: int = _setting(None, int, "Hardware", "CPU threads. Default: all that this process may use.", 1, 1024)
     deterministic: bool = _setting(False, bool, "Hardware", "The same factors, bit for bit, on any number of threads.")
     # fmt: on

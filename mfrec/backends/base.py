@@ -9,10 +9,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mfrec.config import BASELINES, Config
+from mfrec.config import ADAPTIVE, BASELINES, Config
 from mfrec.data.store import Scale, Store, Triplets
 from mfrec.errors import InputError
 
+HALF, WIDE, MIXED = 16, 32, 0  # how tables are stored
 BIAS_STEP = 0.25  # of the factors' step
 RATE_DECAY = 0.01
 ERROR_LIMIT = 5.0  # deviations: on standardised ratings, an outlier pulls no harder than this
@@ -29,6 +30,24 @@ class Job:
     scale: Scale
     counts: tuple[np.ndarray, np.ndarray]  # ratings of each row
     groups: tuple[np.ndarray, np.ndarray]  # int32: each row's precision group
+
+    @property
+    def group_counts(self) -> tuple[int, int]:
+        return int(self.groups[0].max()) + 1, int(self.groups[1].max()) + 1
+
+
+def padded(factors: int) -> int:
+    """The width of a row in a backend: whole 64-byte lines in fp32."""
+    return -(-factors // 16) * 16
+
+
+def storage_of(config: Config) -> int:
+    return MIXED if config.precision in ADAPTIVE else HALF if config.precision == "fp16" else WIDE
+
+
+def has_row_state(config: Config) -> bool:
+    """Whether rows have a bias, a step or a penalty of their own. If not, kernels never touch their state."""
+    return config.biases or config.reg_count > 0 or config.optimizer != "sgd"
 
 
 def error_limit(config: Config, scale: Scale) -> float:
@@ -63,7 +82,7 @@ class Outcome(NamedTuple):
     loss: float  # summed over the ratings, each before its update
     # For each side, float64 [groups, factors + 1]: the sum of sampled gradients, and last of their squared norms.
     gradients: tuple[np.ndarray, np.ndarray] | None = None
-    sampling_seconds: float = 0.0
+    sampling_seconds: float | None = 0.0  # spent on the sampled updates; None if it cannot be told apart
 
 
 class Backend(Protocol):
@@ -102,6 +121,7 @@ class Backend(Protocol):
 
 # (setting, values): what the other settings must then be. Whatever is not listed goes together.
 SUPPORTED: dict[tuple[str, tuple[object, ...]], dict[str, tuple[object, ...]]] = {
+    ("backend", ("cuda",)): {"deterministic": (False,)},
     ("precision", BASELINES): {
         "backend": ("cpu",),
         "optimizer": ("sgd",),

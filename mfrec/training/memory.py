@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mfrec.backends.cpu.tables import padded
+from mfrec.backends.base import padded
 from mfrec.config import Config
 from mfrec.data.store import Store
 from mfrec.runtime.host import check_memory, memory_limit

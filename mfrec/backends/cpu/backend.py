@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from mfrec.backends.base import ROW, Epoch, Job, Outcome, Rows, State
+from mfrec.backends.base import HALF, ROW, Epoch, Job, Outcome, Rows, State, padded, storage_of
 from mfrec.backends.cpu import simd, tables
-from mfrec.backends.cpu.engine import Engine, storage_of
+from mfrec.backends.cpu.engine import Engine
 from mfrec.backends.cpu.tables import Band
 from mfrec.config import Config
 from mfrec.data.blocks import Blocks, Plan, fastest_bands, most_bands, sort_into_blocks
@@ -19,14 +19,10 @@ def plan_for(job: Job) -> Plan:
     if config.order == "shuffled":
         bands = min(DETERMINISTIC_THREADS, most_bands(len(ratings))) if config.deterministic else 1
     else:
-        row_bytes = tables.padded(config.factors) * (2 if storage_of(config) == tables.HALF else 4)
+        row_bytes = padded(config.factors) * (2 if storage_of(config) == HALF else 4)
         threads = DETERMINISTIC_THREADS if config.deterministic else config.threads
         bands = fastest_bands(ratings.summary.counts, row_bytes, threads)
     return Plan(bands, config.order, config.seed, config.threads)
-
-
-def group_counts(job: Job) -> tuple[int, int]:
-    return int(job.groups[0].max()) + 1, int(job.groups[1].max()) + 1
 
 
 def blank_rows(count: int, config: Config, half: bool) -> Rows:
@@ -42,7 +38,7 @@ class CpuBackend:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.device = f"{job.config.threads} thread(s), {simd.instruction_set()}"
-        self.engine = Engine(job.config, job.scale, job.ratings.blocks(plan_for(job)), group_counts(job))
+        self.engine = Engine(job.config, job.scale, job.ratings.blocks(plan_for(job)), job.group_counts)
         self.sides = self.engine.blocks.sides
         self.bands: tuple[dict[int, Band], dict[int, Band]] = ({}, {})
         self._all = [(side, n) for side in (0, 1) for n in range(self.engine.blocks.bands)]

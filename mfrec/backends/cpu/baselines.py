@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from mfrec.backends.base import WIDE
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.sgd import Step, add_sample
-from mfrec.backends.cpu.tables import WIDE, Band, read, write
+from mfrec.backends.cpu.tables import Band, read, write
 from mfrec.runtime.jit import helper, kernel
 
 f32 = np.float32

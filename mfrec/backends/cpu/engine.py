@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.backends.base import BIAS_STEP, Epoch, Outcome, error_limit
-from mfrec.backends.cpu import schedule, simd, tables
+from mfrec.backends.base import BIAS_STEP, WIDE, Epoch, Outcome, error_limit, has_row_state, padded, storage_of
+from mfrec.backends.cpu import schedule, simd
 from mfrec.backends.cpu.reductions import error_kernel, sum_kernel
 from mfrec.backends.cpu.schedule import Cell, Task
 from mfrec.backends.cpu.sgd import Step, Variant, set_steps, sgd_kernel
 from mfrec.backends.cpu.tables import Band
-from mfrec.config import ADAPTIVE, BASELINES, Config
+from mfrec.config import BASELINES, Config
 from mfrec.data.blocks import Blocks
 from mfrec.data.store import Scale
 from mfrec.errors import InputError
@@ -22,20 +22,15 @@ from mfrec.runtime.threads import parallel
 Bands = Mapping[int, Band]
 
 
-def storage_of(config: Config) -> int:
-    return tables.MIXED if config.precision in ADAPTIVE else tables.HALF if config.precision == "fp16" else tables.WIDE
-
-
 class Engine:
     def __init__(self, config: Config, scale: Scale, blocks: Blocks, group_counts: tuple[int, int]) -> None:
         self.config, self.scale, self.blocks, self.group_counts = config, scale, blocks, group_counts
-        self.width, self.storage = tables.padded(config.factors), storage_of(config)
-        if (self.storage != tables.WIDE or config.precision == "mpt") and not simd.has_half():
+        self.width, self.storage = padded(config.factors), storage_of(config)
+        if (self.storage != WIDE or config.precision == "mpt") and not simd.has_half():
             raise InputError(f"--precision {config.precision} needs a CPU with half conversion (F16C). Use fp32 here.")
-        per_row = config.biases or config.reg_count > 0 or config.optimizer != "sgd"
-        stochastic = self.storage != tables.WIDE and config.rounding == "stochastic"
+        stochastic = self.storage != WIDE and config.rounding == "stochastic"
         self.limit = error_limit(config, scale)
-        self.variant = Variant(self.width, self.storage, stochastic, per_row, self.limit < math.inf)
+        self.variant = Variant(self.width, self.storage, stochastic, has_row_state(config), self.limit < math.inf)
 
     def _threads(self, ratings: int, cost: int) -> int:
         return min(self.config.threads, max(1, ratings * cost // schedule.SHORTEST_TASK))

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mfrec.backends.base import MIXED
 from mfrec.backends.cpu import simd
-from mfrec.backends.cpu.tables import MIXED, Band, prefetch, read, write
+from mfrec.backends.cpu.tables import Band, prefetch, read, write
 from mfrec.runtime.jit import inline, kernel
 
 f32 = np.float32
@@ -19,7 +20,7 @@ class Variant(NamedTuple):
     width: int
     storage: int
     stochastic: bool
-    per_row: bool  # rows have a bias, a step or a penalty of their own; without, their state is never touched
+    per_row: bool
     clipped: bool  # errors are limited
     ahead: int = AHEAD
 

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mfrec.backends.base import ROW, Rows
+from mfrec.backends.base import HALF, MIXED, ROW, WIDE, Rows, padded
 from mfrec.backends.cpu import simd
 from mfrec.runtime.jit import inline, kernel
 
-HALF, WIDE, MIXED = 16, 32, 0  # how a band is stored
 # ROW, and what `set_steps` derives from it for an epoch: the step, 1 - step * reg, and the bias's share of that loss.
 STATE = np.dtype([*ROW.descr, ("lr", np.float32), ("keep", np.float32), ("bias_loss", np.float32)])
 
@@ -21,10 +20,6 @@ class Band(NamedTuple):
     state: np.ndarray  # STATE
     groups: np.ndarray  # int32
     moments: np.ndarray  # float32 [rows * 2 * width] with Adam, else empty
-
-
-def padded(factors: int) -> int:
-    return -(-factors // simd.LANES) * simd.LANES
 
 
 def aligned(length: int, dtype: Any) -> np.ndarray:

@@ -1,0 +1,82 @@
+"""Loops on each backend, and the order in which a backend visits its ratings."""
+
+import math
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import mfrec
+from mfrec.config import Config
+from mfrec.training.clock import Clock
+from mfrec.training.loop import Loop
+
+
+def random_ratings(users, items, count, seed=0):
+    random = np.random.default_rng(seed)
+    pairs = random.choice(users * items, count, replace=False)
+    return mfrec.Ratings.from_arrays(pairs // items, pairs % items, random.integers(1, 6, count))._store
+
+
+def disjoint_ratings(count):
+    """No two ratings share a row, so the result is the same in any order."""
+    values = np.random.default_rng(0).integers(1, 6, count)
+    return mfrec.Ratings.from_arrays(np.arange(count), np.arange(count), values)._store
+
+
+@contextmanager
+def open_loop(backend, ratings, **settings):
+    for module in {"cuda": ["torch", "triton"], "ray": ["ray"]}.get(backend, []):
+        pytest.importorskip(module)
+    config = Config(**{"factors": 7, "init_std": 0.1, "reg": 0.05, "threads": 1, **settings})
+    loop = Loop(ratings, replace(config, backend=backend).resolved(), {"test": ratings}, Clock())
+    try:
+        yield loop
+    finally:
+        loop.backend.close()
+
+
+def run_cpu(backend, epoch):
+    """Run an epoch. Returns its outcome, and its visits for the reference."""
+    engine, visits = backend.engine, []
+    kernel = type(engine)._kernel(engine, epoch)
+
+    def spy(ratings, users, items, step, *rest):
+        a, b = (
+            next(n for n, band in own.items() if band is given)
+            for own, given in zip(backend.bands, (users, items), strict=True)
+        )
+        user, item = backend.sides[0][a][ratings["user"]], backend.sides[1][b][ratings["item"]]
+        for n, value in enumerate(ratings["value"]):
+            in_registers = n + 2 < len(user) and user[n + 2] == user[n] != user[n + 1]
+            visits.append((user[n], item[n], value, step.sample, not in_registers))
+        return kernel(ratings, users, items, step, *rest)
+
+    engine._kernel = lambda _: spy
+    return backend.run_epoch(epoch), visits
+
+
+def run_cuda(backend, epoch):
+    backend.launch = backend.launch._replace(in_flight=1, chunk=16)
+    user, item, value = (column.cpu().numpy() for column in backend.ratings)
+    value = value * backend.job.scale.unit + backend.job.scale.mean
+    order, shift = backend.chunk_order(epoch.number)
+    plain = 16 - math.ceil(16 * backend.job.config.sample_share * epoch.sample)
+    visits = []
+    for first in order.cpu().numpy() * 16 - shift:
+        stop = min(first + 16, len(user))
+        for n in range(max(first, 0), stop):
+            visits.append((user[n], item[n], value[n], n - first >= plain, n + 1 == stop or user[n + 1] != user[n]))
+    return backend.run_epoch(epoch), visits
+
+
+def run_disjoint(backend, epoch):
+    """For disjoint ratings, all of which are sampled or none."""
+    coo = backend.job.ratings
+    return backend.run_epoch(epoch), [
+        (*row, epoch.sample, True) for row in zip(coo.user, coo.item, coo.value, strict=True)
+    ]
+
+
+RUNNERS = {"cpu": run_cpu, "cuda": run_cuda, "ray": run_disjoint}

@@ -1,0 +1,153 @@
+import sys
+
+import numba
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mfrec
+from mfrec.backends.base import HALF, Epoch
+from mfrec.backends.cpu import schedule, simd, tables
+from mfrec.backends.cpu.baselines import fixed_point
+from mfrec.backends.cpu.sgd import Step, Variant, sgd_kernel
+from mfrec.data.blocks import RATING
+from mfrec.runtime.files import disk_array
+from tests.backends.harness import open_loop, random_ratings, run_cpu
+from tests.helpers import MFREC, PLAIN, same_factors, spawn
+from tests.reference import Reference
+
+
+@numba.njit
+def widen(halves, floats):
+    for n in range(0, len(halves), 16):
+        simd.store(floats, n, simd.load_half(halves, n, 16))
+
+
+@numba.njit
+def narrow(floats, halves, noise):
+    for n in range(0, len(halves), 16):
+        row = simd.load(floats, n, 16)
+        simd.store_half(halves, n, simd.round_randomly(row, noise[n // 16]) if len(noise) else row)
+
+
+def test_conversions_match_numpy_on_every_half_and_between_them():
+    patterns, floats = np.arange(65536, dtype=np.uint16), np.empty(65536, np.float32)
+    widen(patterns, floats)
+    np.testing.assert_array_equal(floats, patterns.view(np.float16).astype(np.float32))
+    for nudge in (0, 0xFFF, 0x1000, 0x1001):  # exact, and just below, on and above the tie
+        nudged, halves = (floats.view(np.uint32) + nudge).view(np.float32), np.empty(65536, np.uint16)
+        narrow(nudged, halves, np.empty(0, np.int64))
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(halves.view(np.float16), nudged.astype(np.float16))
+
+
+def test_stochastic_rounding_is_unbiased_in_every_lane():
+    values = np.random.default_rng(0).normal(size=16).astype(np.float32)
+    noise = np.arange(8192) << 19 | 12345  # every value of the 13 bits, once
+    halves = np.empty(16 * len(noise), np.uint16)
+    narrow(np.tile(values, len(noise)), halves, noise)
+    rounded = halves.view(np.float16).reshape(-1, 16).astype(np.float64)
+    np.testing.assert_array_equal(rounded.mean(0), values)
+    assert (np.abs(rounded - values) <= np.abs(values) * 2.0**-10).all()
+
+
+@pytest.mark.parametrize("order", ["users", "shuffled"])
+def test_one_thread_follows_the_reference_over_several_blocks(order):
+    with open_loop("cpu", random_ratings(400, 300, 50_000), order=order, deterministic=True) as loop:
+        assert loop.backend.engine.blocks.bands == 2
+        reference, epoch = Reference(loop.backend.export(), loop.job), Epoch(0, 0.01, 0.005)
+        reference.run(run_cpu(loop.backend, epoch)[1], epoch)
+        reference.check(loop.backend.export())
+
+
+@given(st.integers(1, 3), st.integers(1, 3), st.integers(0, 1000))
+def test_the_two_lanes_may_meet_on_any_row(users, items, seed):
+    count = int(np.random.default_rng(seed).integers(1, users * items + 1))
+    with open_loop("cpu", random_ratings(users, items, count, seed), order="shuffled", seed=seed) as loop:
+        reference, epoch = Reference(loop.backend.export(), loop.job), Epoch(0, 0.2, 0)
+        reference.run(run_cpu(loop.backend, epoch)[1], epoch)
+        reference.check(loop.backend.export())
+
+
+def test_a_row_beyond_32_bit_offsets():
+    row, width = 16_777_216, 128
+    nothing = np.empty(0, np.float32)
+
+    def band(factors):
+        return tables.Band(factors, nothing.view(np.uint32), np.empty(0, tables.STATE), nothing.view(np.int32), nothing)
+
+    users, items = disk_array((row + 2) * width, np.uint16), np.full(width, 0.25, np.float16)  # a sparse file
+    step = Step(*map(np.float32, (0.5, 0, 0, 0, 1, np.inf)), 0, False, 32)
+    ratings = np.array([(row, 0, 4)], RATING)
+    sgd_kernel(Variant(width, HALF, False, False, False))(
+        ratings, band(users), band(items.view(np.uint16)), step, (nothing,) * 2
+    )
+    table = users.view(np.float16).reshape(-1, width)
+    assert (table[row] == 0.5).all() and not table[[0, row - 1, row + 1]].any()
+
+
+@given(st.integers(1, 6), st.integers(1, 6), st.integers(1, 40), st.integers(0, 99))
+def test_tasks_cover_each_rating_once_and_rounds_share_no_band(users, items, longest, seed):
+    random = np.random.default_rng(seed)
+    sizes = random.integers(0, 60, (users, items))
+    rounds = schedule.rotation(list(range(users)), list(range(items)), random)
+    assert all(len({cell[side] for cell in cells}) == len(cells) for cells in rounds for side in (0, 1))
+    tasks = schedule.plan_tasks(rounds, sizes, longest, random)
+    visited = sorted((*task.cell, n) for task in tasks for n in range(task.rows.start, task.rows.stop))
+    assert visited == [(a, b, n) for a in range(users) for b in range(items) for n in range(sizes[a, b])]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"order": "shuffled"},
+        {"precision": "fp16"},
+        {"precision": "mascot", "first_check": 0, "interval": 1, "threshold": 1},
+    ],
+    ids=str,
+)
+def test_deterministic_factors_do_not_depend_on_threads(sample, settings):
+    models = [
+        mfrec.train(sample[0], epochs=4, deterministic=True, threads=threads, **settings) for threads in (1, 2, 4)
+    ]
+    assert same_factors(models[0], models[1]) and same_factors(models[0], models[2])
+
+
+def test_fixed_point_uses_a_power_of_two_scale():
+    @numba.njit
+    def quantize(values, bits):
+        simd.store(values, 0, fixed_point(simd.load(values, 0, 16), bits))
+
+    for bits in (8, 12, 16):
+        values = np.linspace(-0.7, 0.3, 16, dtype=np.float32)
+        expected = np.rint(values * 2.0 ** (bits - 1)) / 2.0 ** (bits - 1)
+        quantize(values, bits)
+        np.testing.assert_array_equal(values, expected)
+
+
+@pytest.mark.parametrize("method", ["mpt", "muppet", "afp"])
+def test_baselines_are_sgd_with_small_errors(method):
+    with open_loop("cpu", random_ratings(9, 11, 60), precision=method, **PLAIN) as loop:
+        reference, epoch = Reference(loop.backend.export(), loop.job), Epoch(0, 0.02, 0, bits=8)
+        reference.run(run_cpu(loop.backend, epoch)[1], epoch)
+        assert 1e-6 < np.abs(loop.backend.export()[0].factors - reference.factors[0]).max() < 3e-3
+
+
+@pytest.mark.skipif(simd.instruction_set() not in ("avx2", "avx512f"), reason="needs an x86 CPU")
+def test_a_cpu_without_half_conversion_trains_in_fp32_and_refuses_fp16(write):
+    command = *MFREC, "train", write("a x 1\nb x 2\nb y 3\n"), "--holdout=0", "--factors=4"
+    assert spawn(*command, env={"NUMBA_CPU_NAME": "generic"}).returncode == 0
+    refused = spawn(*command, "--precision=fp16", env={"NUMBA_CPU_NAME": "generic"})
+    assert refused.returncode == 2 and "F16C" in refused.stderr
+
+
+def test_the_compile_cache_hits_in_the_next_process():
+    script = (
+        "import mfrec; from mfrec.backends.cpu.sgd import sgd_kernel\n"
+        "t = mfrec.Trainer(mfrec.Ratings.from_arrays([1, 2], [1, 2], [1, 2]), factors=4); next(t)\n"
+        "stats = sgd_kernel(t._loop.backend.engine.variant).stats; print(len(stats.cache_hits), len(stats.cache_misses))"
+    )
+    spawn(sys.executable, "-c", script)
+    assert spawn(sys.executable, "-c", script).stdout.split() == ["1", "0"]

@@ -1,0 +1,69 @@
+import importlib.util
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import mfrec
+from mfrec.cli import run
+from mfrec.data.synthetic import synthesize
+from tests.helpers import Result
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+# Triton reads this when kernels are defined. Without a GPU, the shipped kernels run through its interpreter.
+if not shutil.which("nvidia-smi") and importlib.util.find_spec("triton"):
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="session")
+def sample():
+    """(train, test) of the synthetic sample."""
+    return mfrec.Ratings(synthesize("sample")).split(0.1)
+
+
+@pytest.fixture(scope="session")
+def small():
+    return mfrec.Ratings(synthesize("sample", 6_000))
+
+
+@pytest.fixture(scope="session")
+def model(sample):
+    return mfrec.train(sample[0], factors=16, epochs=10, reg=0.02)
+
+
+@pytest.fixture(scope="session")
+def real():
+    """name -> (train, test) of a real set."""
+    if not os.environ.get("MFREC_DATA"):
+        pytest.skip("set MFREC_DATA to a folder of real splits")
+    folder = Path(os.environ["MFREC_DATA"])
+    return lambda name: tuple(mfrec.read_ratings(folder / name / f"{part}.tsv") for part in ("train", "test"))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="input"):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(path)
+
+    return write
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """Run a command line in this process, in a fresh folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def cli(*arguments, status=0):
+        capfd.readouterr()
+        code = run([str(argument) for argument in arguments])
+        result = Result(*capfd.readouterr())
+        assert code == status, result.err
+        return result
+
+    return cli

@@ -1,0 +1,68 @@
+import csv
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import mfrec
+from mfrec.data.ids import IdMap, encode
+from mfrec.data.store import Scale
+from mfrec.model.weights import Seen, Side, Weights
+from mfrec.runtime.yamlfile import read_yaml
+
+ROOT = Path(__file__).parent.parent
+MFREC = [sys.executable, "-m", "mfrec"]
+PAPER = read_yaml(ROOT / "configs/mascot.yaml")
+PLAIN = {"optimizer": "sgd", "biases": False, "standardize": False, "reg_count": 0, "reg": 0.05}
+
+
+class Result(NamedTuple):
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def rows(self):
+        return list(csv.reader(io.StringIO(self.out)))
+
+
+def spawn(*command, env=None, **options):
+    """Run a process to its end. A variable set to None is removed from its environment."""
+    env = {name: str(value) for name, value in (os.environ | (env or {})).items() if value is not None}
+    return subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True, timeout=300, **options)
+
+
+def triplets(ratings):
+    return [(user, item, float(value)) for user, item, value in zip(*ratings.to_arrays(), strict=True)]
+
+
+def ratings_of(text, **options):
+    """From 'a x 1 / b y 2'."""
+    return mfrec.Ratings.from_arrays(*zip(*(row.split() for row in text.split("/")), strict=True), **options)
+
+
+def same_factors(a, b):
+    names = ("user_factors", "item_factors", "user_biases", "item_biases")
+    return all(np.array_equal(getattr(a, name), getattr(b, name)) for name in names)
+
+
+def handmade(user_factors, item_factors, user_biases=0, item_biases=0, mean=0, seen=None, **config):
+    """A model with the ids u0, u1, ... and i0, i1, ...; `seen` lists (user, item) indices."""
+
+    def side(letter, factors, biases):
+        factors = np.asarray(factors, np.float32)
+        ids = IdMap(encode([f"{letter}{n}" for n in range(len(factors))], "id").names)
+        return Side(ids, factors, np.full(len(factors), biases, np.float32), np.full(len(factors), 100))
+
+    users, items = side("u", user_factors, user_biases), side("i", item_factors, item_biases)
+    pairs = np.array(seen or [], np.int32).reshape(-1, 2)
+    weights = Weights(users, items, Scale(mean, 1, -1e6, 1e6), Seen.from_pairs(*pairs.T, len(users.ids)))
+    return mfrec.Model(weights, config, [])

@@ -1,0 +1,59 @@
+"""Training in plain NumPy, one rating at a time. Every kernel is tested against this."""
+
+import numpy as np
+
+from mfrec.backends.base import BIAS_STEP, Rows
+
+
+def update(p, q, error, lr_p, lr_q, reg_p, reg_q):
+    return (1 - min(lr_p * reg_p, 1)) * p + lr_p * error * q, (1 - min(lr_q * reg_q, 1)) * q + lr_q * error * p
+
+
+class Reference:
+    """Tables in float64. A row that is not wide is rounded to the nearest fp16 whenever it is stored."""
+
+    def __init__(self, state, job):
+        self.job = job
+        self.factors = [rows.factors.astype(np.float64) for rows in state]
+        self.state = [rows.state.copy() for rows in state]
+        self.wide = [rows.wide.copy() for rows in state]
+        self.exact = all(wide.all() for wide in self.wide)
+
+    def promote(self, wide):
+        for side in (0, 1):
+            self.wide[side] |= wide[side][self.job.groups[side]]
+
+    def _store(self, side, row):
+        if not self.wide[side][row]:
+            self.factors[side][row] = self.factors[side][row].astype(np.float16)
+
+    def run(self, visits, epoch, limit=np.inf):
+        """`visits` gives (user, item, rating, sampled, whether the user's row is stored after it)."""
+        config, scale = self.job.config, self.job.scale
+        gradients = [np.zeros((groups, config.factors + 1)) for groups in self.job.group_counts]
+        loss = 0.0
+        for u, i, rating, sampled, stored in visits:
+            p, q = self.factors[0][u].copy(), self.factors[1][i].copy()
+            rows = self.state[0][u], self.state[1][i]
+            error = (rating - scale.mean) / scale.unit - rows[0]["bias"] - rows[1]["bias"] - p @ q
+            loss += error**2
+            error = np.clip(error, -limit, limit)
+            steps = [epoch.lr / np.sqrt(1 + epoch.age * float(row["pace"])) for row in rows]
+            for side, index, own, other in ((0, u, p, q), (1, i, q, p)):
+                row, gradient = rows[side], error * other - rows[side]["reg"] * own
+                gradients[side][self.job.groups[side][index]] += sampled * np.append(gradient, gradient @ gradient)
+                decay = min(steps[side] * row["reg"], 1) * (row["prior"] - row["bias"])
+                row["bias"] += config.biases * BIAS_STEP * (steps[side] * error + decay)
+            self.factors[0][u], self.factors[1][i] = update(p, q, error, *steps, rows[0]["reg"], rows[1]["reg"])
+            self._store(1, i)
+            if stored:
+                self._store(0, u)
+        return loss, gradients
+
+    def check(self, state: tuple[Rows, Rows], steps=1):
+        """fp16 rows may be off by a few roundings that fell the other way."""
+        for side, rows in enumerate(state):
+            np.testing.assert_array_equal(rows.wide, self.wide[side])
+            tolerance = {"atol": 3e-6, "rtol": 1e-5} if self.exact else {"atol": 3e-4 * steps, "rtol": 1e-3 * steps}
+            np.testing.assert_allclose(rows.factors, self.factors[side], **tolerance)
+            np.testing.assert_allclose(rows.state["bias"], self.state[side]["bias"], **tolerance)
