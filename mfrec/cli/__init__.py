@@ -16,7 +16,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for panel, commands in {
     "Train": [training.train],
     "Use a model": [models.evaluate, models.predict],
-    "Data": [data.inspect, data.synth],
+    "Data": [data.inspect, data.fetch, data.synth],
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
@@ -59,4 +59,5 @@ def main() -> None:
     interrupt.stop_promptly()
     # Our own threads call BLAS, one tile each. Its idle threads would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

@@ -42,3 +42,16 @@ def synth(
     batches = generate(size, Config(**settings).seed)
     write_tables(out, (pa.table({"user": u + 1, "item": i + 1, "rating": r.astype("int8")}) for u, i, r in batches))
     note(f"Wrote {size.ratings:,} synthetic ratings by {size.users:,} users of up to {size.items:,} items to {out}.")
+
+
+def fetch(
+    name: Annotated[str, typer.Argument(help="ml-latest-small, ml-100k, ml-1m, ml-10m, ml-20m or ml-25m.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder to download into.")] = "data",
+    mirror: Annotated[str | None, typer.Option(metavar="URL", help="Download from here, not from GroupLens.")] = None,
+) -> None:
+    """Download a MovieLens set, and print the path of its ratings."""
+    from mfrec.data import fetch
+
+    for line in fetch.TERMS:
+        note(line)
+    print(fetch.fetch(name.lower(), out, mirror))

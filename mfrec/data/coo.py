@@ -19,6 +19,11 @@ from mfrec.runtime.threads import cut
 if TYPE_CHECKING:
     from mfrec.data.blocks import Blocks, Plan
 
+_SPOILT_IDS = [
+    (b"E+", r"^\d([.,]\d+)?E\+\d+$", "looks rounded by a spreadsheet, so that ids may have merged"),
+    (b".0", r"^\d+\.0$", "looks like a whole number saved as a float. An id is its text: 1.0 and 1 are two ids"),
+]
+
 
 @dataclass(eq=False)
 class Coo(Store):
@@ -107,7 +112,7 @@ def warn_of_misreading(ids: tuple[IdMap, IdMap], lowest: float, source: str) -> 
             f"The ratings in {source} look like timestamps (the least is {lowest:.0f}). Choose the right one with --columns."
         )
     for side in ids:
-        if b"E+" in side.tensors("")["_id_text"].tobytes():
-            row = first_true(pc.match_substring_regex(side.names, r"^\d([.,]\d+)?E\+\d+$"))
-            if row is not None:
-                warn(f"The id '{side.names[row]}' in {source} looks rounded by a spreadsheet; ids may have merged.")
+        text = side.tensors("")["_id_text"].tobytes()
+        for hint, pattern, problem in _SPOILT_IDS:
+            if hint in text and (row := first_true(pc.match_substring_regex(side.names, pattern))) is not None:
+                warn(f"The id '{side.names[row]}' in {source} {problem}.")

@@ -104,6 +104,6 @@ def _text_format(text: str) -> str:
     line, second, *_ = (text[:10_000].lstrip() + "\n").split("\n", 2)
     if line.lower().startswith("%%matrixmarket"):
         return "mtx"
-    if line.replace(" ", "").startswith(('{"', "[{")) or line.strip() in ("{", "["):
+    if any(start.replace(" ", "").startswith(('{"', "[{")) or start.strip() in ("{", "[") for start in (line, second)):
         return "jsonl"
     return published.block_format(line, second) or "text"

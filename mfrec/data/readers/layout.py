@@ -88,14 +88,14 @@ def find_layout(chunk: Chunk, sep_option: str | None, columns: Columns) -> Layou
         text, delimiter = normalize(re.sub(r"(?m)^[#%]+ ", "#", head), sep)
         return list(islice(records(text, delimiter), _SAMPLE_ROWS))
 
-    def merit(sep: str) -> tuple[bool, ...]:
+    def merit(sep: str) -> tuple[float, ...]:
         rows = sample(sep)
         header = _header_at(rows, columns)
-        data = [row.fields for row in rows[0 if header is None else header + 1 :]]
-        split = 2 * sum(len(fields) > 1 for fields in data) >= len(data)
-        rated = 2 * sum(any(map(_is_number, fields[rating_at : rating_at + 1])) for fields in data) >= len(data)
-        # Spaces also occur in ids, so that they split the rows shows nothing while another separator does too.
-        return header is not None and split, split and (sep != " " or rated), rated and sep != " ", split
+        data = [row.fields for row in rows[0 if header is None else header + 1 :]] or [["0"] * (rating_at + 2)]
+        split = sum(len(fields) > 1 for fields in data) / len(data)
+        rated = sum(any(map(_is_number, fields[rating_at : rating_at + 1])) for fields in data) / len(data)
+        # Spaces also occur in ids, so that they split the rows shows nothing unless a rating comes of it.
+        return header is not None and split >= 0.5, rated if sep == " " else split, rated, split
 
     sep = max(_separators(sep_option, head.partition("\n")[0]), key=merit)
     rows = sample(sep)

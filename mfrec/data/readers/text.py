@@ -20,21 +20,21 @@ class Chunk(NamedTuple):
 
 
 def read_chunks(stream: Any, name: str, encoding: str) -> Iterator[Chunk]:
-    reader = io.TextIOWrapper(stream, encoding)
     advice = "Name its encoding with --encoding, such as latin-1, cp1252 or utf-16."
     line = 1
     try:
-        while text := reader.read(CHUNK):
-            text += reader.readline(MAX_LINE + 1)
-            if '"' in text and text.count('"') % 2:
-                text += _rest_of_quotation(reader)
-            text = text.removeprefix("\ufeff") if line == 1 else text
-            chunk = Chunk(name, line, text if text.endswith("\n") else text + "\n")
-            if "\0" in text:
-                raise InputError(f"{name} holds zero bytes, so it is not {encoding} text. {advice}")
-            _check_lengths(chunk)
-            yield chunk
-            line += text.count("\n")
+        with io.TextIOWrapper(stream, encoding) as reader:
+            while text := reader.read(CHUNK):
+                text += reader.readline(MAX_LINE + 1)
+                if '"' in text and text.count('"') % 2:
+                    text += _rest_of_quotation(reader)
+                text = text.removeprefix("\ufeff") if line == 1 else text
+                chunk = Chunk(name, line, text if text.endswith("\n") else text + "\n")
+                if "\0" in text:
+                    raise InputError(f"{name} holds zero bytes, so it is not {encoding} text. {advice}")
+                _check_lengths(chunk)
+                yield chunk
+                line += text.count("\n")
     except UnicodeDecodeError as error:
         near = error.object[max(0, error.start - 20) : error.end + 10]
         raise InputError(f"{name} is not {encoding} text, near {near!r}. {advice}") from None

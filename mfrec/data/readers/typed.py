@@ -20,10 +20,12 @@ def _objects(chunk: Chunk) -> Iterator[tuple[int, dict[str, Any]]]:
         if text.strip():
             try:
                 value = json.loads(text)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{chunk.where(line)}: not one whole JSON object ({error}).") from None
+            except (ValueError, RecursionError):
+                value = None
             if not isinstance(value, dict):
-                raise InputError(f"{chunk.where(line)}: JSON Lines has one object a line, with no list around them.")
+                raise InputError(
+                    f"{chunk.where(line)}: JSON Lines has one whole object a line, and no list around them."
+                )
             yield line, value
 
 

@@ -1,0 +1,50 @@
+"""Downloading the MovieLens sets."""
+
+import logging
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+from mfrec.errors import InputError, MfrecError, require, suggest
+
+HOME = "https://files.grouplens.org/datasets/movielens"
+TERMS = (
+    "MovieLens belongs to GroupLens Research at the University of Minnesota, and is offered for research.",
+    "Commercial use needs their permission, and so does passing most of the sets on. Do not imply their endorsement.",
+    "Cite: Harper and Konstan 2015, The MovieLens Datasets: History and Context. Each set's README has the full terms.",
+)
+
+
+class Archive(NamedTuple):
+    ratings: str  # the path inside it
+    checksum: str | None
+
+
+SETS = {
+    "ml-latest-small": Archive("ml-latest-small/ratings.csv", None),  # its publisher replaces it from time to time
+    "ml-100k": Archive("ml-100k/u.data", "md5:0e33842e24a9c977be4e0107933c0723"),
+    "ml-1m": Archive("ml-1m/ratings.dat", "md5:c4d9eecfca2ab87c1945afe126590906"),
+    "ml-10m": Archive("ml-10M100K/ratings.dat", "md5:ce571fd55effeba0271552578f2648bd"),
+    "ml-20m": Archive("ml-20m/ratings.csv", "md5:cd245b17a1ae2cc31bb14903e1204af3"),
+    "ml-25m": Archive("ml-25m/ratings.csv", "md5:6b51fb2759a8657d3bfcbfc42b592ada"),
+}
+
+
+def fetch(name: str, folder: str, mirror: str | None = None) -> Path:
+    """Download a set unless it is in `folder`, unpack it there, and return the path of its ratings."""
+    if name not in SETS:
+        raise InputError(f"Unknown set {name!r}. {suggest(name, SETS)}")
+    pooch = require("pooch", "fetch", "mfrec fetch")
+    pooch.get_logger().setLevel(logging.WARNING)
+    url, archive = f"{(mirror or HOME).rstrip('/')}/{name}.zip", Path(folder) / f"{name}.zip"
+    try:
+        pooch.retrieve(url, SETS[name].checksum, archive.name, folder)
+        with zipfile.ZipFile(archive) as packed:
+            packed.getinfo(SETS[name].ratings)
+            packed.extractall(folder)  # every time, which also mends an unpacking that was cut short
+    except (zipfile.BadZipFile, KeyError):
+        archive.unlink()
+        raise MfrecError(f"{url} is not the archive of {name}.") from None
+    except (OSError, ValueError) as error:
+        raise MfrecError(f"Cannot fetch {url}: {error}") from None
+    return Path(folder) / SETS[name].ratings

@@ -1,0 +1,90 @@
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+from pyarrow import parquet
+
+import mfrec
+from tests.helpers import MFREC, handmade, spawn
+
+QUICK = "--factors=16", "--epochs=3"
+
+
+def test_train_with_no_file_says_what_it_does_and_prints_the_promised_keys(cli):
+    done = cli("train", *QUICK, "--json")
+    assert all(word in done.err for word in ("synthetic", "Holding out 10%", "--backend auto", "epoch 3/3"))
+    report = done.json
+    assert set(report) >= {"rmse", "mae", "rmse_warm", "updates_per_second", "factor_bytes", "backend", "config"}
+    assert set(report["seconds"]) == {"read", "prepare", "compile", "train", "evaluate", "total"}
+    assert set(report["data"]) == {"ratings", "users", "items", "duplicates", "min", "max", "mean"}
+    assert (report["test"], report["data"]["ratings"], len(report["history"])) == (
+        {"ratings": 20_000, "cold": 0},
+        180_000,
+        3,
+    )
+
+
+def test_synth_train_evaluate_inspect(cli):
+    cli("synth", "--ratings=5000", "--out=train.tsv")
+    cli("synth", "--ratings=5000", "--out=test.parquet")
+    assert cli("inspect", "train.tsv", "--json").json == cli("inspect", "test.parquet", "--json").json
+    trained = cli("train", "train.tsv", "--test=test.parquet", "--out=model", "--json", *QUICK).json
+    evaluated = cli("evaluate", "model", "test.parquet", "--json").json
+    assert all(evaluated[key] == trained[key] for key in ("rmse", "mae", "rmse_warm", "test"))
+    assert cli("inspect", "model", "--json").json["config"] == trained["config"]
+    assert cli("train", "train.tsv", "--holdout=0", "--json", *QUICK).json["rmse"] is None
+
+
+def test_a_flag_overrides_the_config_file_which_overrides_the_default(cli, write):
+    path = write("factors: 16\nepochs: 9\nlr: 1e-3\nbiases: false\nholdout: 0.5\n")
+    report = cli("train", "--config", path, "--epochs=2", "--biases", "--json").json
+    assert [report["config"][key] for key in ("factors", "epochs", "lr", "biases")] == [16, 2, 0.001, True]
+    assert report["test"]["ratings"] == 100_000
+
+
+def test_predict_keeps_order_and_repeats_and_text_stays_text(cli, write):
+    handmade([[1]], [[2]], mean=1).save("model")
+    pairs = write('item,user,note\ni0,u0,x\n=1+1,-5,y\ni0,u0,z\n"a,""b""",@c,\n')
+    expected = 'user,item,prediction,cold\nu0,i0,3,false\n-5,\'=1+1,1,true\nu0,i0,3,false\n\'@c,"a,""b""",1,true\n'
+    assert cli("predict", "model", pairs).out == expected
+    cli("predict", "model", pairs, "--out=out.parquet")
+    assert parquet.read_table("out.parquet")["item"].to_pylist() == ["i0", "=1+1", "i0", 'a,"b"']
+    assert cli("predict", "model", write("u0 i0\n")).rows[1] == ["u0", "i0", "3", "false"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        (["missing.csv"], 2, "Cannot read missing.csv"),
+        (["--factors=many"], 2, "factors must be"),
+        (["--config=missing.yaml"], 2, "Cannot read missing.yaml"),
+        (["--out=no/such/folder"], 2, "Cannot write"),
+        (["model"], 2, "also an input"),
+        (["--optimizer=sgd", "--lr=50", *QUICK], 1, "diverged in epoch 1"),
+    ],
+)
+def test_a_failure_is_one_message_and_leaves_the_old_model(cli, write, tmp_path, flags, status, message):
+    write("precious", "model")
+    done = cli("train", "--out=model", *flags, status=status)
+    assert message in done.err.splitlines()[-1] and "epoch 1/" not in done.err and not done.out
+    assert (tmp_path / "model").read_text() == "precious"
+
+
+def test_a_terminal_gets_a_table_in_which_ids_cannot_act(write, tmp_path):
+    handmade([[1]], [[2]]).save(tmp_path / "model")
+    ours, theirs = pty.openpty()
+    subprocess.run([*MFREC, "predict", tmp_path / "model", write("[red]u\x1b[2J,i0\n")], stdout=theirs, check=True)
+    shown = os.read(ours, 10_000).decode()
+    assert "[red]u\\x1b[2J" in shown and "\x1b[2J" not in shown and "," not in shown
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys; from mfrec.cli import run; run(['train', '--help']); print(*sys.modules, file=sys.stderr)"
+    loaded = set(spawn(sys.executable, "-c", script).stderr.split())
+    assert "typer" in loaded and not loaded & {"numba", "torch", "ray", "numpy", "pyarrow"}
+
+
+def test_version(cli):
+    assert cli("--version").out == f"mfrec {mfrec.__version__}\n"

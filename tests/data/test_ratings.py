@@ -1,0 +1,156 @@
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import sparse
+
+import mfrec
+from mfrec import Ratings
+from mfrec.data import repeats, synthetic
+from mfrec.data.blocks import Plan
+from tests.helpers import ratings_of, triplets
+
+EXPECTED = [("7", "-1", 5), ("8", "-1", 1.5)]
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    "users",
+    [
+        [7, 8],
+        ["7", 8],
+        (7.0, 8.0),
+        range(7, 9),
+        np.array([7, 8], ">i8"),
+        np.array([7.0, 0, 8.0])[::2],
+        read_only(np.array([7, 8], np.uint8)),
+        np.array(["7", "8"]),
+        pd.Series(["7", "8"], dtype="category"),
+        pd.Series([7, 8], dtype="Int64", index=[5, 3]),
+    ],
+    ids=repr,
+)
+def test_odd_arrays_give_the_same_ratings(users):
+    assert triplets(Ratings.from_arrays(users, [-1, -1], np.array([5, 1.5]))) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        (([1, np.nan], [1, 1], [1, 1]), "user at position 1"),
+        ((np.array([1, np.nan]), [1, 1], [1, 1]), "user at position 1"),
+        (([1, 1], [1.5, 1], [1, 1]), "item at position 0"),
+        ((np.array([2.0**60]), [1], [1]), "exact whole number"),
+        ((["a", None], [1, 1], [1, 1]), "missing"),
+        (([1, 2], [1, 1], [1, np.inf]), "rating at position 1"),
+        (([1, 2], [1], [1, 1]), "differ in length"),
+        ((np.ones((2, 2)), [1, 1], [1, 1]), "one-dimensional"),
+        (([], [], []), "no ratings"),
+    ],
+)
+def test_bad_arrays_are_refused(columns, message):
+    with pytest.raises(mfrec.InputError, match=message):
+        Ratings.from_arrays(*columns)
+
+
+def test_frames_and_matrices():
+    columns = {"Rating": [5, 1.5], "note": ["a", "b"], "movieId": [-1, -1], "userId": [7, 8]}
+    assert (
+        triplets(Ratings.from_frame(pd.DataFrame(columns)))
+        == triplets(Ratings.from_frame(pa.table(columns)))
+        == EXPECTED
+    )
+    assert triplets(Ratings.from_frame(pd.DataFrame(EXPECTED))) == EXPECTED
+    assert triplets(Ratings.from_frame(pd.DataFrame(EXPECTED, columns=list("abc")), columns=list("abc"))) == EXPECTED
+    assert triplets(Ratings.from_sparse(sparse.csr_matrix([[0, 2], [3, 0]]))) == [("0", "1", 2), ("1", "0", 3)]
+
+
+def test_twelve_bytes_a_rating_and_the_callers_arrays_stay_their_own():
+    values = np.array([2, 5, 1], np.float32)
+    coo = Ratings.from_arrays([1, 1, 2_000_000_000], [1, 1, 1], values, duplicates="mean")._store
+    assert coo.user.nbytes + coo.item.nbytes + coo.value.nbytes == 12 * 2
+    assert values.tolist() == [2, 5, 1] and len(coo.ids[0]) == 2
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4), st.integers(-5, 5), st.integers(0, 3)), min_size=1),
+    st.sampled_from(["last", "first", "latest", "mean"]),
+    st.booleans(),
+)
+def test_repeats_match_a_dictionary(rows, rule, in_turns):
+    pairs = {}
+    for user, item, value, _ in sorted(rows, key=lambda row: row[3]) if rule == "latest" else rows:
+        pairs.setdefault((str(user), str(item)), []).append(value)
+    pick = {"first": lambda values: values[0], "mean": np.mean}.get(rule, lambda values: values[-1])
+    with pytest.MonkeyPatch.context() as patch:
+        if in_turns:
+            patch.setattr(repeats, "_SORT_BYTES", 4)
+            patch.setattr(repeats, "_SLICE", 3)
+        ratings = Ratings.from_arrays(*zip(*rows, strict=True), duplicates=rule)
+    assert {row[:2]: row[2] for row in triplets(ratings)} == pytest.approx({pair: pick(v) for pair, v in pairs.items()})
+    assert len(ratings) == len(pairs) == len(rows) - ratings.describe()["duplicates"]
+
+
+def test_repeats_can_be_an_error():
+    with pytest.raises(mfrec.InputError, match="'a' rated item 'x' more than once"):
+        ratings_of("a x 2 / a x 5", duplicates="error")
+
+
+def test_splits_are_seeded_exact_and_disjoint(small):
+    train, test = small.split(0.25, seed=3)
+    assert len(test) == 1500 and sorted(triplets(train) + triplets(test)) == sorted(triplets(small))
+    assert triplets(test) == triplets(small.split(0.25, seed=3)[1]) != triplets(small.split(0.25, seed=4)[1])
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ["30", "10", "20", "40", "5"],
+        ["2024-03-01", "2023-12-31", "2024-01-31", "2024-10-01", "1999-01-01"],
+        ["2024-01-01T03:00:00Z", "2024-01-01T06:00:00+05:00", "2024-01-01 02:00", "2024-01-02", "1700000000"],
+    ],
+)
+def test_timestamps_order_splits_and_repeats(write, times):
+    rows = zip(["a,x,1", "a,y,2", "b,x,3", "b,y,4", "a,x,5"], times, strict=True)
+    ratings = mfrec.read_ratings(write("".join(f"{row},{time}\n" for row, time in rows)), duplicates="latest")
+    assert triplets(ratings.split(0.25, by="time")[1]) == [("b", "y", 4)]
+    assert triplets(ratings.split(0.5, by="last")[1]) == [("a", "x", 1), ("b", "y", 4)]
+
+
+def test_a_bad_date_matters_only_when_time_is_needed(write):
+    ratings = mfrec.read_ratings(write("user,item,rating,date\na,x,1,2024-01-01\nb,x,2,01/02/2024\n"))
+    with pytest.raises(mfrec.InputError, match="line 3, field 4.*ISO date"):
+        ratings.split(0.5, by="time")
+
+
+def test_summary_is_exact_far_from_zero():
+    values = (1e6 + np.random.default_rng(0).normal(size=1000)).astype(np.float32)
+    summary = Ratings.from_arrays(np.arange(1000), np.zeros(1000), values)._store.summary
+    assert (summary.mean, summary.std) == pytest.approx((values.mean(dtype=float), values.std(dtype=float)), rel=1e-9)
+
+
+@pytest.mark.parametrize("order", ["users", "shuffled"])
+@pytest.mark.parametrize("bands", [1, 3])
+def test_blocks_hold_each_rating_once_and_are_balanced(sample, order, bands):
+    coo = sample[0]._store
+    blocks = coo.blocks(Plan(bands, order, 0, 2))
+    found = np.concatenate([np.column_stack(blocks.triplets(*cell)) for cell in blocks.cells()])
+    np.testing.assert_array_equal(
+        found[np.lexsort(found.T)], (rows := np.c_[coo.user, coo.item, coo.value])[np.lexsort(rows.T)]
+    )
+    assert blocks.sizes.max() < 1.05 * blocks.sizes.min()
+    users = blocks.block(0, 0)["user"]
+    assert ((users[2:] == users[:-2]).mean() > 0.9) == (order == "users")
+
+
+def test_synthetic_shapes_scale_exactly_and_have_no_repeats():
+    coo = synthetic.synthesize("ml-10m", 400_000)
+    assert (len(coo), *map(len, coo.ids)) == (400_000, 69_878, 10_677)
+    assert len(np.unique(coo.user.astype(np.int64) << 32 | coo.item)) == len(coo)
+    assert 0.002 < coo.summary.counts[1].max() / len(coo) < 0.003

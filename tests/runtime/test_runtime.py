@@ -1,0 +1,66 @@
+import os
+import subprocess
+import sys
+import time
+from itertools import pairwise
+
+import pytest
+
+from mfrec.runtime import host
+from mfrec.runtime.threads import cut, parallel
+from tests.helpers import MFREC, spawn
+
+
+def test_chunks_beyond_32_bits_are_disjoint_and_complete():
+    slices = cut(2**31 + 10, 1 << 20)
+    assert slices[0].start == 0 and slices[-1].stop == 2**31 + 10
+    assert all(a.stop == b.start and a.stop - a.start <= 1 << 20 for a, b in pairwise(slices))
+
+
+def test_tasks_wait_for_their_predecessors_and_a_failure_stops_the_rest():
+    ended = []
+
+    def work(n):
+        time.sleep(0.02 * (n == 0))
+        ended.append(1 / (3 - n))
+
+    with pytest.raises(ZeroDivisionError):
+        parallel(work, range(9), 4, [[], *([n] for n in range(8))])
+    assert ended == [1 / 3, 1 / 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("files", "cpus"),
+    [
+        ({"cpu.max": "200000 100000"}, 2),
+        ({"pod/cpu.max": "150000 100000", "pod/job/cpu.max": "max 100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_threads_follow_a_containers_quota(tmp_path, monkeypatch, files, cpus):
+    for name, content in (files | {"self/cgroup": "0::/pod/job"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
+    monkeypatch.setattr(host, "PROC", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert host.cpu_count() == cpus
+
+
+def test_kernels_compile_with_no_writable_cache_folder(write):
+    script = (
+        "from numba.core import caching\n"
+        "def refuse(self): raise PermissionError\n"
+        "caching._CacheLocator.ensure_cache_path = refuse\n"  # permissions would not stop root
+        f"import mfrec; print(mfrec.read_ratings({write('a x 4')!r}).describe()['mean'])"
+    )
+    assert spawn(sys.executable, "-c", script).stdout == "4.0\n"
+
+
+def test_four_first_runs_at_once(write, tmp_path):
+    command = [*MFREC, "train", write("a x 1\nb x 2\n"), "--holdout=0", "--factors=4"]
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    runs = [subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) for _ in range(4)]
+    assert [run.wait() for run in runs] == [0] * 4
+    assert spawn(*command, env=env).returncode == 0

@@ -1,0 +1,89 @@
+import os
+import random
+import resource
+import signal
+import subprocess
+import time
+
+import pytest
+
+import mfrec
+from mfrec.training.checkpoint import Checkpoint
+from tests.helpers import MFREC, same_factors, spawn
+
+RUN = {"factors": 16, "epochs": 8, "deterministic": True}
+EAGER = {"first_check": 0, "interval": 1, "threshold": 1.5}
+
+
+def start(*flags):
+    """A run on the sample that has reported its first epoch."""
+    process = subprocess.Popen(
+        [*MFREC, "train", *map(str, flags)], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
+    assert any(line.startswith("epoch") for line in process.stderr)
+    return process
+
+
+@pytest.mark.parametrize("settings", [{}, {"precision": "fp16"}, {"precision": "mascot", **EAGER}], ids=str)
+def test_a_resumed_run_equals_an_unbroken_one(sample, tmp_path, settings):
+    path = tmp_path / "checkpoint"
+    with mfrec.Trainer(sample[0], checkpoint=path, resume=True, **RUN, **settings) as trainer:
+        for _ in range(3):
+            next(trainer)
+    with mfrec.Trainer(sample[0], checkpoint=path, resume=True, threads=1, **RUN, **settings) as trainer:
+        assert [record["epoch"] for record in trainer] == [4, 5, 6, 7, 8]
+        assert same_factors(trainer.model(), mfrec.train(sample[0], **RUN, **settings))
+
+
+def test_other_data_or_settings_are_refused(small, tmp_path):
+    run = {"checkpoint": tmp_path / "checkpoint", "resume": True, **RUN}
+    mfrec.train(small, **run)
+    for change, message in [
+        ({"lr": 0.001}, "made with lr"),
+        ({"epochs": 9}, "epochs 8, not 9"),
+        ({"holdout": 0.1}, "other ratings"),
+    ]:
+        with pytest.raises(mfrec.InputError, match=message):
+            mfrec.train(small, **run | change)
+    users, items, values = small.to_arrays()
+    with pytest.raises(mfrec.InputError, match="other ratings"):
+        mfrec.train(mfrec.Ratings.from_arrays(users, items, values + 1), **run)
+    with pytest.raises(mfrec.InputError, match="not an mfrec model, but an mfrec checkpoint"):
+        mfrec.load(run["checkpoint"])
+
+
+def test_killed_twenty_times_a_run_ends_as_an_unbroken_one(tmp_path):
+    flags = "--factors=16", "--epochs=1500", "--deterministic", "--precision=fp16", "--reg=0.02"
+    resuming = *flags, f"--checkpoint={tmp_path}/checkpoint", "--resume", f"--out={tmp_path}/broken"
+    moments = random.Random(0)
+    for _ in range(20):
+        with start(*resuming) as process:
+            time.sleep(moments.uniform(0, 0.03))
+            process.kill()
+            assert process.wait() == -signal.SIGKILL
+    assert spawn(*MFREC, "train", *resuming).returncode == 0
+    spawn(*MFREC, "train", *flags, f"--out={tmp_path}/whole")
+    assert same_factors(mfrec.load(tmp_path / "broken"), mfrec.load(tmp_path / "whole"))
+    assert sorted(os.listdir(tmp_path)) == ["broken", "checkpoint", "whole"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_run_and_keeps_the_last_whole_epoch(tmp_path, number):
+    with start(
+        "--epochs=100000", "--factors=16", f"--checkpoint={tmp_path}/checkpoint", f"--out={tmp_path}/model"
+    ) as process:
+        process.send_signal(number)
+        rest = process.stderr.read()
+    assert process.returncode == 130 and "--resume" in rest and "Traceback" not in rest
+    assert Checkpoint.load(tmp_path / "checkpoint").history and not (tmp_path / "model").exists()
+
+
+def test_a_full_disk_leaves_the_old_model_whole(model, tmp_path):
+    model.save(path := tmp_path / "model")
+    before = path.read_bytes()
+    done = spawn(
+        *MFREC, "train", "--factors=16", "--epochs=1", f"--out={path}",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000)),
+    )  # fmt: skip
+    assert done.returncode == 1 and "Nothing was replaced" in done.stderr and "Traceback" not in done.stderr
+    assert path.read_bytes() == before and os.listdir(tmp_path) == ["model"]
