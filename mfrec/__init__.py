@@ -8,8 +8,9 @@ from mfrec.errors import DivergenceError, InputError, MfrecError, MfrecWarning
 if TYPE_CHECKING:
     from mfrec.data.ratings import Ratings, read_ratings
     from mfrec.model.metrics import Metrics
-    from mfrec.model.model import Model, load
+    from mfrec.model.model import Model, Recommendations, load
     from mfrec.training.trainer import Trainer, train
+    from mfrec.training.update import update
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,10 +21,12 @@ __all__ = [
     "MfrecWarning",
     "Model",
     "Ratings",
+    "Recommendations",
     "Trainer",
     "load",
     "read_ratings",
     "train",
+    "update",
 ]
 
 # Imported on first use, so that `mfrec --help` does not wait for Numba.
@@ -31,6 +34,8 @@ _HOMES = {
     "Metrics": "model.metrics",
     "Model": "model.model",
     "Ratings": "data.ratings",
+    "Recommendations": "model.model",
+    "update": "training.update",
     "Trainer": "training.trainer",
     "load": "model.model",
     "read_ratings": "data.ratings",

@@ -12,6 +12,7 @@ from mfrec.errors import InputError, suggest
 
 MAX_FACTORS = 1024
 ADAPTIVE = ("switch", "mascot")
+UPDATE_SETTINGS = ("epochs", "lr", "seed", "threads", "deterministic")
 BASELINES = ("mpt", "muppet", "afp")
 
 
@@ -82,6 +83,8 @@ class Config(Settings):
     factors: int = _setting(64, int, "Model", "Factors per user and per item.", 1, MAX_FACTORS)
     biases: bool = _setting(True, bool, "Model", "Learn a bias per user and per item.")
     standardize: bool = _setting(True, bool, "Model", "Train on ratings scaled to mean 0 and deviation 1.")
+    loss: str = _setting("squared", str, "Model", "squared predicts ratings. softmax ranks clicks or purchases.", choices="squared softmax")
+    negatives: int = _setting(128, int, "Model", "softmax: items sampled against each positive. 1 gives BPR.", 1, 4096)
     keep_seen: bool = _setting(True, bool, "Model", "Store each user's items, to leave them out of recommendations.")
 
     epochs: int = _setting(20, int, "Training", "Passes over the training ratings.", 1, 1_000_000)
@@ -109,7 +112,7 @@ class Config(Settings):
 
     def resolved(self) -> "Config":
         defaults: dict[str, Any] = {
-            **_OPTIMIZER_DEFAULTS[self.optimizer],
+            **_DEFAULTS["softmax" if self.loss == "softmax" else self.optimizer],
             "rounding": "stochastic" if self.precision == "fp16" else "nearest",
             "threshold": 3 if self.precision == "switch" else 20,
             "interval": 4 if self.precision == "switch" else 2,
@@ -117,7 +120,8 @@ class Config(Settings):
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
-_OPTIMIZER_DEFAULTS = {
+_DEFAULTS = {
+    "softmax": {"lr": 0.2, "reg": 0.04, "reg_count": 2.6, "init_std": 0.04},
     "rowwise": {"lr": 0.06, "reg": 0.02, "reg_count": 2.5, "init_std": 0.03},
     "sgd": {"lr": 0.02, "reg": 0.03, "reg_count": 2.5, "init_std": 0.03},
 }
@@ -164,6 +168,17 @@ class Run(Settings):
             raise InputError("Give --test or --holdout, not both.")
         if self.resume and not self.checkpoint:
             raise InputError("--resume needs --checkpoint PATH, the file to go on from.")
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Ranking(Settings):
+    """What a list of items may hold."""
+
+    top: int = _setting(10, int, "Lists", "Items in each list.", 1, 2**31 - 1)
+    min_ratings: int = _setting(1, int, "Lists", "List only items with this many training ratings or more.", 0, 2**53)
+    include_seen: bool = _setting(False, bool, "Lists", "Also list items that the user has rated.")
+    # fmt: on
 
 
 def sort_settings(values: Mapping[str, Any], *groups: type[Settings]) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import mfrec
+from mfrec.config import Config
 from mfrec.data.ids import IdMap, encode
 from mfrec.data.store import Scale
 from mfrec.model.weights import Seen, Side, Weights
@@ -65,4 +66,4 @@ def handmade(user_factors, item_factors, user_biases=0, item_biases=0, mean=0, s
     users, items = side("u", user_factors, user_biases), side("i", item_factors, item_biases)
     pairs = np.array(seen or [], np.int32).reshape(-1, 2)
     weights = Weights(users, items, Scale(mean, 1, -1e6, 1e6), Seen.from_pairs(*pairs.T, len(users.ids)))
-    return mfrec.Model(weights, config, [])
+    return mfrec.Model(weights, vars(Config(factors=users.factors.shape[1], **config).resolved()), [])

@@ -122,6 +122,13 @@ class Backend(Protocol):
 # (setting, values): what the other settings must then be. Whatever is not listed goes together.
 SUPPORTED: dict[tuple[str, tuple[object, ...]], dict[str, tuple[object, ...]]] = {
     ("backend", ("cuda",)): {"deterministic": (False,)},
+    ("loss", ("softmax",)): {
+        "backend": ("cpu",),
+        "precision": ("fp32", "fp16"),
+        "optimizer": ("rowwise",),
+        "order": ("users",),
+        "deterministic": (False,),
+    },
     ("precision", BASELINES): {
         "backend": ("cpu",),
         "optimizer": ("sgd",),

@@ -8,14 +8,14 @@ from typing import Annotated
 import typer
 
 import mfrec
-from mfrec.cli import data, interrupt, models, training
+from mfrec.cli import data, interrupt, lists, models, training
 from mfrec.cli.output import note
 from mfrec.errors import InputError, MfrecError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for panel, commands in {
-    "Train": [training.train],
-    "Use a model": [models.evaluate, models.predict],
+    "Train": [training.train, training.update],
+    "Use a model": [models.evaluate, models.predict, lists.recommend, lists.similar, models.export],
     "Data": [data.inspect, data.fetch, data.synth],
 }.items():
     for command in commands:

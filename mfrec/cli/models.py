@@ -7,17 +7,29 @@ import typer
 
 import mfrec
 from mfrec.cli.options import Json, ModelPath, RatingsPaths, TableOut, with_flags
-from mfrec.cli.output import check_out, print_facts, print_rows
+from mfrec.cli.output import check_out, note, print_facts, print_rows
 from mfrec.config import Reading
 
 
 @with_flags(Reading)
-def evaluate(model: ModelPath, ratings: RatingsPaths, json: Json = False, **reading: Any) -> None:
+def evaluate(
+    model: ModelPath,
+    ratings: RatingsPaths,
+    top: Annotated[
+        int | None, typer.Option(metavar="N", help="Also measure lists of N items, beside popularity.")
+    ] = None,
+    json: Json = False,
+    **reading: Any,
+) -> None:
     """Measure a model on ratings that it has not seen."""
-    from mfrec.data.ratings import open_store
+    from mfrec.data.ratings import need_for, open_store
 
-    metrics = mfrec.load(model).evaluate(mfrec.Ratings(open_store(ratings, Reading(**reading))))
-    print_facts(metrics.to_dict(), json, vars(metrics))
+    loaded = mfrec.load(model)
+    metrics = loaded.evaluate(
+        mfrec.Ratings(open_store(ratings, Reading(**reading), need_for(loaded.config["loss"]))), top
+    )
+    baseline = {f"popularity_{name}": value for name, value in (metrics.popularity or {}).items()}
+    print_facts(metrics.to_dict(), json, vars(metrics) | baseline)
 
 
 @with_flags(Reading, without=["duplicates"])
@@ -48,3 +60,14 @@ def predict(
             yield pa.table({**ids, "prediction": weights.predict(user, item), "cold": ~weights.warm(user, item)})
 
     print_rows(tables(), out)
+
+
+def export(
+    model: ModelPath,
+    format: Annotated[str, typer.Option(help="libmf, with an id map in FILE.ids.csv; or parquet vectors.")],
+    out: Annotated[str, typer.Option(metavar="FILE", help="The file to write.")],
+) -> None:
+    """Write a model for LIBMF, or as vectors for a vector database."""
+    check_out(out, model)
+    mfrec.load(model).export(out, format.lower())
+    note(f"Wrote {out}" + (f" and {out}.ids.csv." if format.lower() == "libmf" else "."))

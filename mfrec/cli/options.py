@@ -23,7 +23,7 @@ TableOut = Annotated[
 
 
 def with_flags(
-    *groups: type[Settings], only: Collection[str] = (), without: Collection[str] = ()
+    *groups: type[Settings], only: Collection[str] = (), without: Collection[str] = (), defaults: bool = True
 ) -> Callable[[Any], Any]:
     """Give a command's `**settings` one flag for each field. A flag that is not given arrives as None."""
 
@@ -38,6 +38,7 @@ def with_flags(
             text = f"{rule.help} One of {', '.join(rule.choices)}." if rule.choices else rule.help
             default = {True: "on", False: "off"}[setting.default] if rule.kind is bool else setting.default
             text += "" if default is None else f" Default: {default}."
+            text = text if defaults else text.partition(" Default:")[0]
             metavar = {int: "N", float: "X", object: "FILE", bool: None}.get(rule.kind, "TEXT")
             option = typer.Option(names, help=text, metavar=metavar, rich_help_panel=rule.panel, show_default=False)
             annotation = Annotated[bool | None if rule.kind is bool else str | None, option]  # type: ignore[valid-type]

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import mfrec
-from mfrec.cli.options import ConfigFile, Json, RatingsOrSample, merged, with_flags
+from mfrec.cli.options import ConfigFile, Json, ModelPath, RatingsOrSample, RatingsPaths, merged, with_flags
 from mfrec.cli.output import check_out, note, print_facts
-from mfrec.config import Config, Reading, Run, sort_settings
+from mfrec.config import UPDATE_SETTINGS, Config, Reading, Run, sort_settings
 from mfrec.errors import InputError
 
 if TYPE_CHECKING:
@@ -63,6 +63,24 @@ def train(
     print_facts(
         result, json, {name: result.get(name) for name in ("rmse", "mae", "rmse_warm", "ndcg", "recall")} | test | speed
     )
+
+
+@with_flags(Config, Reading, only=[*UPDATE_SETTINGS, *vars(Reading())], defaults=False)
+def update(
+    model: ModelPath,
+    ratings: RatingsPaths,
+    out: Annotated[str, typer.Option(metavar="MODEL", help="Save the new model here. It may be the old one.")],
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Add new ratings, users and items to a model. Settings default to the model's own."""
+    check_out(out, *ratings)
+    old = mfrec.load(model)
+    new = mfrec.update(old, ratings, **settings)
+    new.save(out)
+    note(f"Saved the model to {out}.")
+    before, after = old.describe(), new.describe()
+    print_facts({f"new_{name}": after[name] - before[name] for name in ("ratings", "users", "items")}, json)
 
 
 def _introduce(trainer: "Trainer", asked: Config, run: Run) -> None:

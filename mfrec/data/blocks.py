@@ -22,7 +22,7 @@ _SMALLEST_BLOCK = 12_000  # ratings that pay for handing a task to a thread
 
 class Plan(NamedTuple):
     bands: int
-    order: str
+    order: str  # shuffled; runs, which is by user; or users, which is two lanes of runs, interleaved
     seed: int
     threads: int
 
@@ -123,13 +123,13 @@ def sort_into_blocks(ratings: Triplets, sides: tuple[Bands, Bands], by_user: boo
 
 
 def lay_out(ratings: Triplets, counts: tuple[np.ndarray, np.ndarray], plan: Plan) -> Blocks:
-    by_user = plan.order == "users"
+    by_user = plan.order != "shuffled"
     blocks = sort_into_blocks(ratings, deal_both(counts, plan.bands, plan.seed), by_user, plan.threads)
 
     def arrange(cell: tuple[int, int]) -> None:
         block = blocks.block(*cell)
         sorting.shuffle(block, by_user, block_seed(plan.seed, *cell))
-        if by_user:
+        if plan.order == "users":
             sorting.interleave(block.view(np.uint32).copy().view(RATING), block)
 
     parallel(arrange, blocks.cells(), plan.threads)

@@ -52,6 +52,7 @@ _NAMES = {
         {"score", "rate", "grade", "vote", "preference", "r"},
         {"value", "weight", "plays", "playcount", "listens", "listencount", "count", "quantity"},
     ],
+    "title": [{"title", "name"}, {noun + word for noun in _ITEMS.split() for word in ("title", "name")}],
     "timestamp": [
         {"timestamp", "unixreviewtime", "unixtime", "unixtimestamp", "ts"},
         {"datetime", "ratedat", "daterated", "ratingdate", "reviewdate", "createdat", "eventtime"},
@@ -69,6 +70,10 @@ def _plain(name: str) -> str:
 def _candidates(header: Sequence[str], role: str) -> list[int]:
     names = [_plain(name) for name in header]
     return next((hits for rank in _NAMES[role] if (hits := [n for n, name in enumerate(names) if name in rank])), [])
+
+
+def find_column(header: Sequence[str], role: str) -> int | None:
+    return next(iter(_candidates(header, role)), None)
 
 
 class Columns:

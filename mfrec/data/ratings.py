@@ -87,9 +87,18 @@ def read_ratings(
     encoding: str = "utf-8",
     format: str = "auto",
     duplicates: str = "last",
+    loss: str = "squared",
 ) -> Ratings:
-    """Read a file, a list of files, a folder, or "-" for standard input. The options are the command line's."""
-    return Ratings(open_store(path, Reading(columns, sep, encoding, format, duplicates), times=True))  # type: ignore[arg-type]
+    """Read a file, a list of files, a folder, or "-" for standard input. The options are the command line's.
+
+    For loss="softmax", a file needs no rating column.
+    """
+    reading = Reading(columns, sep, encoding, format, duplicates)  # type: ignore[arg-type]
+    return Ratings(open_store(path, reading, need_for(Config(loss=loss).loss), times=True))
+
+
+def need_for(loss: str) -> Need:
+    return Need.EVENTS if loss == "softmax" else Need.RATINGS
 
 
 def open_store(

@@ -1,10 +1,12 @@
 """The model file. docs/formats.md describes it."""
 
 import math
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
+from mfrec.config import Config
 from mfrec.data.ids import IdMap
 from mfrec.data.store import Scale
 from mfrec.model.weights import Seen, Side, Weights
@@ -42,7 +44,8 @@ def read_model(path: PathLike) -> tuple[Weights, dict[str, Any], list[dict[str, 
         )
         scale = Scale(float(facts["mean"]), float(facts["unit"]), low, high)
         expect(math.isfinite(scale.mean) and 0 < scale.unit < math.inf and low <= high, "scale")
-        return Weights(users, items, scale, seen), dict(facts["config"]), list(facts["history"])
+        # Settings that an older release did not have take their defaults.
+        return Weights(users, items, scale, seen), asdict(Config(**facts["config"]).resolved()), list(facts["history"])
 
 
 def _side(tensors: dict[str, np.ndarray], name: str) -> Side:

@@ -1,14 +1,20 @@
 """How good a model is on ratings that it has not seen."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mfrec.config import Ranking
 from mfrec.data.store import Store
 from mfrec.errors import warn
-from mfrec.model.weights import Weights, translated
+from mfrec.model.weights import Seen, Weights, translated
+
+if TYPE_CHECKING:
+    from mfrec.model.ranking import Ranker
+    from mfrec.model.topn import Lists
 
 
 @dataclass(frozen=True)
@@ -20,11 +26,53 @@ class Metrics:
     rmse: float | None = None
     mae: float | None = None
     rmse_warm: float | None = None
+    top: int | None = None
+    ndcg: float | None = None
+    recall: float | None = None
+    precision: float | None = None
+    mrr: float | None = None
+    coverage: float | None = None  # the share of the model's items that are in some list
+    popularity: dict[str, float] | None = None  # the same five for a list of the most rated items
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `mfrec evaluate --json` prints."""
-        test = {"ratings": self.ratings, "cold": self.cold}
-        return {"rmse": self.rmse, "mae": self.mae, "rmse_warm": self.rmse_warm, "test": test}
+        names = list(vars(self))[2:] if self.top else ["rmse", "mae", "rmse_warm"]
+        return {name: getattr(self, name) for name in names} | {"test": {"ratings": self.ratings, "cold": self.cold}}
+
+
+def measure_ranking(ranker: "Ranker", ratings: Store, options: Ranking) -> dict[str, Any]:
+    """Means over the users in `ratings`. Each of their items is relevant, those that the model does not know too."""
+    coo, indices, items = ratings.in_memory(), ranker.weights.indices(ratings), len(ranker.weights.items.ids)
+    present, user = np.unique(coo.user, return_inverse=True)
+    relevant = Seen.from_pairs(user, indices[1][coo.item], len(present))
+
+    def measure(batches: Iterable["Lists"]) -> dict[str, float]:
+        totals, listed = np.zeros(4), np.zeros(items + 1, bool)
+        for rows, lists, _ in batches:
+            row, rank = np.nonzero(lists >= 0)
+            hits = np.zeros(lists.shape)
+            hits[row, rank] = relevant.holds(row + rows.start, lists[row, rank])
+            wanted, ranks = np.diff(relevant.starts)[rows], np.arange(1, lists.shape[1] + 1)
+            ideal = np.cumsum(1 / np.log2(np.arange(min(wanted.max(), options.top)) + 2))[
+                np.minimum(wanted, options.top) - 1
+            ]
+            found = hits.sum(1)
+            totals += np.sum(
+                [
+                    (hits / np.log2(ranks + 1)).sum(1) / ideal,
+                    found / wanted,
+                    found / options.top,
+                    (hits / ranks).max(1),
+                ],
+                1,
+            )
+            listed[lists] = True
+        means = dict(zip(("ndcg", "recall", "precision", "mrr"), (totals / len(present)).tolist(), strict=True))
+        return means | {"coverage": float(listed[:-1].mean())}
+
+    users = indices[0][present]
+    ours = measure(ranker.recommend(users, options, ranker.barriers(options)))
+    return {"top": options.top, **ours, "popularity": measure(ranker.most_rated(users, options))}
 
 
 def measure_errors(weights: Weights, ratings: Store, threads: int | None = None) -> Metrics:
@@ -47,5 +95,7 @@ def measure_errors(weights: Weights, ratings: Store, threads: int | None = None)
             "Check the spelling of the ids, and --columns."
         )
     count = len(ratings)
+    if np.isinf(weights.scale.high):  # a model of clicks predicts no ratings
+        return Metrics(count, count - warm_count)
     rmse_warm = math.sqrt(warm_squares / warm_count) if warm_count else None
     return Metrics(count, count - warm_count, math.sqrt(squares / count), absolute / count, rmse_warm)

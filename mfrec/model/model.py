@@ -1,18 +1,27 @@
 """The public face of a model. Everything here is in the user's own ids."""
 
 import copy
-from typing import Any
+import functools
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mfrec.config import Reading
-from mfrec.data.ratings import Ratings, open_store
+from mfrec.config import Ranking, Reading
+from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
-from mfrec.errors import InputError
+from mfrec.errors import InputError, suggest
+from mfrec.model.export import EXPORTS
 from mfrec.model.file import read_model, write_model
-from mfrec.model.metrics import Metrics, measure_errors
+from mfrec.model.foldin import fold_in
+from mfrec.model.metrics import Metrics, measure_errors, measure_ranking
 from mfrec.model.weights import Weights
 from mfrec.runtime.files import PathLike
+
+if TYPE_CHECKING:
+    from mfrec.model.ranking import Ranker
+    from mfrec.model.topn import Lists
 
 
 def _is_one(ids: Any) -> bool:
@@ -23,6 +32,12 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+class Recommendations(list[tuple[str, float]]):
+    """(item id, score) pairs, best first. `cold` is true if the user is unknown, and these are just popular items."""
+
+    cold = False
 
 
 class Model:
@@ -76,8 +91,71 @@ class Model:
         predictions = self._weights.predict(*np.broadcast_arrays(user, item))
         return float(predictions[0]) if _is_one(users) and _is_one(items) else predictions
 
-    def evaluate(self, ratings: Ratings | Paths) -> Metrics:
-        return measure_errors(self._weights, open_store(ratings, Reading()))
+    def evaluate(self, ratings: Ratings | Paths, top: int | None = None) -> Metrics:
+        """Errors on these ratings; and with `top`, or for a softmax model, the quality of lists of that length."""
+        store = open_store(ratings, Reading(), need_for(self._config["loss"]))
+        metrics = measure_errors(self._weights, store)
+        if top is None and self._config["loss"] == "squared":
+            return metrics
+        return replace(metrics, **measure_ranking(self._ranker, store, Ranking(top)))  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _ranker(self) -> "Ranker":
+        from mfrec.model.ranking import Ranker
+
+        return Ranker(self._weights)
+
+    def _named(self, batches: Iterable["Lists"]) -> list[Recommendations]:
+        return [
+            Recommendations(zip(self.item_ids[items[items >= 0]], scores.tolist(), strict=False))
+            for lists in batches
+            for items, scores in zip(lists.items, lists.scores, strict=True)
+        ]
+
+    def recommend(
+        self,
+        user: Any,
+        top: int = 10,
+        *,
+        candidates: Any = None,
+        exclude: Any = None,
+        min_ratings: int | None = None,
+        include_seen: bool = False,
+    ) -> Any:
+        """The best unseen items for one user, as `Recommendations`; or for a sequence of users, a list of those."""
+        options = Ranking(top, min_ratings, include_seen)  # type: ignore[arg-type]
+        users = self._weights.users.ids.lookup([user] if _is_one(user) else user, "user")
+        lists = self._named(self._ranker.recommend(users, options, self._ranker.barriers(options, candidates, exclude)))
+        for n in np.flatnonzero(users == len(self._weights.users.ids)):
+            lists[n].cold = True
+        return lists[0] if _is_one(user) else lists
+
+    def _known_items(self, ids: Any) -> np.ndarray:
+        ids, known = list(ids), self._weights.items.ids
+        items = known.lookup(ids, "item")
+        for n in np.flatnonzero(items == len(known)):
+            raise InputError(f"The model has no item {ids[n]!r}. Its ids are such as {known.names[0].as_py()!r}.")
+        return items
+
+    def similar(
+        self, item: Any, top: int = 10, *, candidates: Any = None, exclude: Any = None, min_ratings: int | None = None
+    ) -> Any:
+        """The items nearest to one item by cosine, as `Recommendations`; or for a sequence of items, a list of those."""
+        options = Ranking(top, min_ratings)  # type: ignore[arg-type]
+        items = self._known_items([item] if _is_one(item) else item)
+        lists = self._named(self._ranker.similar(items, options, self._ranker.barriers(options, candidates, exclude)))
+        return lists[0] if _is_one(item) else lists
+
+    def fold_in(self, ratings: Ratings | Paths) -> "Model":
+        """A new model that also serves the users in `ratings`. The items stay as they are, so nothing is trained."""
+        store = open_store(ratings, Reading(), need_for(self._config["loss"]))
+        return Model(fold_in(self._weights, self._config, store), self._config, self._history)
+
+    def export(self, path: PathLike, format: str) -> None:
+        """Write "parquet" vectors; or a "libmf" model, with its id map beside it as PATH.ids.csv."""
+        if format not in EXPORTS:
+            raise InputError(f"Unknown format {format!r}. {suggest(str(format), EXPORTS)}")
+        EXPORTS[format](self._weights, path)
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. An existing file is replaced only once the new one is whole."""

@@ -21,6 +21,17 @@ class Side(NamedTuple):
     biases: np.ndarray  # float32
     counts: np.ndarray  # int64: training ratings, at least one
 
+    def merged(self, rows: "Side") -> tuple["Side", np.ndarray]:
+        """A copy in which these rows replace ours or follow them, and the index that each of them got."""
+        ids, (places,) = self.ids.extended([rows.ids.names])
+
+        def merge(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+            result = np.empty((len(ids), *old.shape[1:]), old.dtype)
+            result[: len(old)], result[places] = old, new
+            return result
+
+        return Side(ids, *map(merge, self[1:], rows[1:])), places
+
 
 class Seen(NamedTuple):
     """User u has the items[starts[u] : starts[u + 1]]."""
@@ -34,6 +45,29 @@ class Seen(NamedTuple):
         sizes = self.starts.take(users + 1, mode="clip") - first
         starts = np.r_[0, np.cumsum(sizes)]
         return Seen(starts, self.items[np.repeat(first - starts[:-1], sizes) + np.arange(starts[-1])])
+
+    def holds(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
+        """Whether each pair is here."""
+        users, position = np.unique(user, return_inverse=True)
+        lists = self.of(users)
+        ours = np.sort(np.append(np.repeat(np.arange(len(users)) << 32, np.diff(lists.starts)) | lists.items, -1))
+        asked = position << 32 | item
+        order = np.argsort(asked)  # sorted keys are found several times faster
+        found = np.empty(len(asked), bool)
+        found[order] = ours.take(np.searchsorted(ours, asked[order]), mode="clip") == asked[order]
+        return found
+
+    def without(self, users: np.ndarray) -> "Seen":
+        """With empty lists for these users."""
+        kept = np.arange(len(self.starts) - 1)
+        kept[users[users < len(kept)]] = len(kept)
+        return self.of(kept) if (kept == len(kept)).any() else self
+
+    def plus(self, user: np.ndarray, item: np.ndarray, users: int) -> "Seen":
+        """With these pairs added, for `users` users in all."""
+        starts = self.starts.take(np.arange(users + 1), mode="clip")
+        new = Seen.from_pairs(user, item, users)
+        return Seen(starts + new.starts, np.insert(self.items, np.repeat(starts[1:], np.diff(new.starts)), new.items))
 
     @classmethod
     def from_pairs(cls, user: np.ndarray, item: np.ndarray, users: int) -> "Seen":

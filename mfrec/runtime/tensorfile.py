@@ -34,22 +34,24 @@ class Format(NamedTuple):
         try:
             with safe_open(os.fspath(path), "numpy") as file:
                 header = file.metadata() or {}
-                if header.get("format") != f"mfrec {self.kind}":
-                    found = f", but an {header['format']}" if header.get("format", "").startswith("mfrec ") else ""
-                    raise InputError(f"{path} is not an mfrec {self.kind}{found}.")
-                if int(header["version"]) > self.version:
-                    raise InputError(
-                        f"{path} is from a newer mfrec (format {header['version']}; this one reads up to "
-                        f"{self.version}). Upgrade mfrec."
-                    )
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            yield tensors, json.loads(header["facts"])
-        except InputError:
-            raise
+                if not (refusal := self._refusal(header)):
+                    tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if not refusal:
+                yield tensors, json.loads(header["facts"])
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error}.") from None
         except (SafetensorError, LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} is damaged, or is not an mfrec {self.kind} ({error}).") from None
+        if refusal:
+            raise InputError(f"{path} {refusal}")
+
+    def _refusal(self, header: dict[str, str]) -> str | None:
+        found = header.get("format", "")
+        if found != f"mfrec {self.kind}":
+            return f"is not an mfrec {self.kind}{f', but an {found}' if found.startswith('mfrec ') else ''}."
+        if int(header["version"]) > self.version:
+            return f"is from a newer mfrec (format {header['version']}; this one reads {self.version}). Upgrade mfrec."
+        return None
 
 
 def looks_like_tensors(path: PathLike) -> bool:

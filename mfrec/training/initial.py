@@ -1,5 +1,7 @@
 """The values that training starts from."""
 
+from typing import Any
+
 import numpy as np
 
 from mfrec.backends.base import ROW, Backend, Job, Rows, State
@@ -45,18 +47,18 @@ def penalties(counts: np.ndarray, config: Config) -> np.ndarray:
     return config.reg + config.reg_count / np.maximum(counts, 1)
 
 
-def initial_biases(backend: Backend, job: Job) -> list[np.ndarray]:
-    """Alternate between items and users, each fitted to what the other leaves."""
-    counts = job.counts
-    biases = [np.zeros(len(side), np.float32) for side in counts]
+def initial_biases(backend: Backend, job: Job, state: State, free: tuple[Any, Any] = (True, True)) -> None:
+    """Alternate between items and users, each fitted to what the other leaves. Only `free` rows change."""
     for side in (1, 0) * BIAS_PASSES:
-        sums = backend.sums(side, -biases[1 - side][:, None], 1.0)[:, 0]
-        biases[side] = (sums / (counts[side] + BIAS_DAMPING)).astype(np.float32)
-    return biases
+        sums = backend.sums(side, -state[1 - side].state["bias"][:, None], 1.0)[:, 0]
+        np.copyto(state[side].state["bias"], sums / (job.counts[side] + BIAS_DAMPING), where=free[side])
 
 
 def initial_state(backend: Backend, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
     users, items = (random_rows(job.counts[side], wide[side], job.config, side) for side in (0, 1))
-    if job.config.biases:
-        users.state["bias"], items.state["bias"] = initial_biases(backend, job)
+    if job.config.biases and job.config.loss == "softmax":  # popularity: what the loss fits without factors
+        popularity = np.log(np.maximum(job.counts[1], 1) / job.counts[1][job.counts[1] > 0].mean())
+        items.state["bias"] = items.state["prior"] = popularity * (job.counts[1] > 0)
+    elif job.config.biases:
+        initial_biases(backend, job, (users, items))
     return users, items

@@ -22,6 +22,8 @@ RUNAWAY = 100  # a training error of this many times the largest rating is diver
 
 
 def scale_of(ratings: Store, config: Config) -> Scale:
+    if config.loss == "softmax":
+        return Scale(0.0, 1.0, -math.inf, math.inf)
     summary = ratings.summary
     centred = config.standardize or config.biases
     unit = summary.std if config.standardize and summary.std > 1e-30 else 1.0
@@ -49,6 +51,7 @@ class Loop:
     ) -> None:
         self.config, self.clock = config, clock
         self.history: list[Record] = []
+        watched = watched if config.loss == "squared" else {}
         self._sizes = {name: len(store) for name, store in watched.items()}
         counts = np.append(ratings.summary.counts[0], 0), np.append(ratings.summary.counts[1], 0)
         self.policy = policy_for(config, counts)
@@ -98,6 +101,9 @@ class Loop:
 
     def _training_error(self, outcome: Outcome, epoch: int) -> Record:
         scale = self.job.scale
+        if self.config.loss == "softmax":
+            self._check(outcome.loss < RUNAWAY * len(self.job.ratings), epoch)
+            return {"train_loss": outcome.loss / len(self.job.ratings)}
         rmse = math.sqrt(outcome.loss / len(self.job.ratings)) * scale.unit
         self._check(rmse < RUNAWAY * max(abs(scale.low), abs(scale.high), scale.unit), epoch)
         return {"train_rmse": rmse}

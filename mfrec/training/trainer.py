@@ -8,11 +8,11 @@ from typing import Any
 
 from mfrec.backends.base import check_supported
 from mfrec.config import Config, Reading, Run, sort_settings
-from mfrec.data.ratings import Ratings, open_store
+from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
 from mfrec.data.store import Store
 from mfrec.errors import MfrecError
-from mfrec.model.metrics import Metrics, measure_errors
+from mfrec.model.metrics import Metrics
 from mfrec.model.model import Model
 from mfrec.runtime.files import check_writable, remove_leftovers
 from mfrec.runtime.host import cpu_count
@@ -39,12 +39,12 @@ class Trainer:
         if self._run.checkpoint:
             check_writable(self._run.checkpoint)
             remove_leftovers(self._run.checkpoint)
-        threads = self._asked.threads or cpu_count()
+        threads, need = self._asked.threads or cpu_count(), need_for(self._asked.loss)
         with self._clock.phase("read"):
-            self._train = open_store(ratings, reading, times=self._run.split != "random", threads=threads)
+            self._train = open_store(ratings, reading, need, self._run.split != "random", threads)
             self._held: dict[str, Store] = {}
             if self._run.test is not None:
-                self._held["test"] = open_store(self._run.test, reading, threads=threads)
+                self._held["test"] = open_store(self._run.test, reading, need, threads=threads)
         with self._clock.phase("prepare"):
             if self._run.holdout:
                 self._train, self._held["test"] = self._train.split(
@@ -124,10 +124,10 @@ class Trainer:
 
     def report(self) -> dict[str, Any]:
         """The object that `mfrec train --json` prints, for the model as it stands."""
-        loop, weights = self._loop, self.model()._weights
+        loop, model = self._loop, self.model()
         with self._clock.phase("evaluate"):
             test = self._held.get("test")
-            metrics = Metrics() if test is None else measure_errors(weights, test, loop.config.threads)
+            metrics = Metrics() if test is None else model.evaluate(Ratings(test))
         training = sum(record["seconds"] for record in loop.history)
         return {
             **metrics.to_dict(),

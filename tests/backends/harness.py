@@ -40,7 +40,7 @@ def open_loop(backend, ratings, **settings):
 def run_cpu(backend, epoch):
     """Run an epoch. Returns its outcome, and its visits for the reference."""
     engine, visits = backend.engine, []
-    kernel = type(engine)._kernel(engine, epoch)
+    kernel = type(engine)._kernel(engine, epoch, backend.bands[1])
 
     def spy(ratings, users, items, step, *rest):
         a, b = (
@@ -53,7 +53,7 @@ def run_cpu(backend, epoch):
             visits.append((user[n], item[n], value, step.sample, not in_registers))
         return kernel(ratings, users, items, step, *rest)
 
-    engine._kernel = lambda _: spy
+    engine._kernel = lambda *_: spy
     return backend.run_epoch(epoch), visits
 
 

@@ -16,6 +16,8 @@ DETERMINISTIC_THREADS = 8  # the bands must not depend on the real number of thr
 
 def plan_for(job: Job) -> Plan:
     config, ratings = job.config, job.ratings
+    if config.loss == "softmax":  # negatives come from all items, and a user's positives share them
+        return Plan(1, "runs", config.seed, config.threads)
     if config.order == "shuffled":
         bands = min(DETERMINISTIC_THREADS, most_bands(len(ratings))) if config.deterministic else 1
     else:

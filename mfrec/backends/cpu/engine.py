@@ -39,16 +39,22 @@ class Engine:
         config, blocks = self.config, self.blocks
         if blocks.on_disk:  # a block is read, and put in order, as a whole
             return int(blocks.sizes.max())
-        longest = schedule.LONGEST_TASK // self.width
+        longest = schedule.LONGEST_TASK // self.width // (1 + config.negatives // 16 * (config.loss == "softmax"))
         if config.deterministic or blocks.bands >= max(2, config.threads):
             return longest
         return min(longest, max(schedule.SHORTEST_TASK // self.width, int(blocks.sizes.sum()) // (16 * config.threads)))
 
-    def _kernel(self, epoch: Epoch) -> Any:
+    def _kernel(self, epoch: Epoch, items: Bands) -> Any:
         if self.config.precision in BASELINES and (self.config.precision != "muppet" or epoch.bits < 32):
             from mfrec.backends.cpu.baselines import baseline_kernel
 
             return baseline_kernel(self.config.precision, self.width)
+        if self.config.loss == "softmax":
+            from mfrec.backends.cpu.softmax import scratch, softmax_kernel
+
+            kernel, negatives = softmax_kernel(self.variant), self.config.negatives
+            pool = np.flatnonzero(items[0].state["pace"])  # there is one band; these are its items with ratings
+            return lambda *arguments: kernel(*arguments[:4], pool, negatives, scratch(negatives))
         return sgd_kernel(self.variant)
 
     def sweep(self, users: Bands, items: Bands, epoch: Epoch) -> Outcome:
@@ -59,7 +65,7 @@ class Engine:
         tasks = schedule.plan_tasks(rounds, self.blocks.sizes, self._longest_task(), random)
         total = sum(task.rows.stop - task.rows.start for task in tasks)
         salt = int(random.integers(2**62))
-        kernel, stride = self._kernel(epoch), self.width + simd.LANES
+        kernel, stride = self._kernel(epoch, items), self.width + simd.LANES
         rates = map(f32, (epoch.lr, config.reg, BIAS_STEP * config.biases))
         fixed = *rates, *map(f32, (self.scale.mean, 1 / self.scale.unit, self.limit))
         if self.variant.per_row:

@@ -5,6 +5,7 @@ subtract and multiply with rows and with scalars, and a product that feeds a sum
 Widths are compile-time multiples of LANES. Offsets count elements of the array, and nothing checks them.
 """
 
+import math
 import operator
 import platform
 from collections.abc import Callable
@@ -229,6 +230,30 @@ def nearest_integer(builder: Any, row: Any) -> Any:
 def at_least(builder: Any, row: Any, floor: Any) -> Any:
     floors = _splat(builder, floor, row.type.count)
     return builder.select(builder.fcmp_ordered("<", row, floors), floors, row)
+
+
+@_gives_scalar
+def lane(builder: Any, row: Any, index: Any) -> Any:
+    return builder.extract_element(row, index)
+
+
+@_gives_row
+def exp(builder: Any, row: Any) -> Any:
+    """For values of at most 0, to about 3e-7 of the result: 2**whole times a Taylor series of the rest."""
+
+    def every(value: float) -> Any:
+        return _constant(_F32, [value] * row.type.count)
+
+    row = builder.select(builder.fcmp_ordered("<", row, every(-87)), every(-87), row)  # the least normal float32
+    whole = _lanewise(builder, "rint", builder.fmul(row, every(1 / math.log(2))))
+    rest = _lanewise(builder, "fmuladd", whole, every(-math.log(2)), row)
+    series = every(1 / math.factorial(6))
+    for power in reversed(range(6)):
+        series = _lanewise(builder, "fmuladd", series, rest, every(1 / math.factorial(power)))
+    exponent = builder.fptosi(builder.fadd(whole, every(127)), ir.VectorType(_I32, row.type.count))
+    return builder.fmul(
+        series, builder.bitcast(builder.shl(exponent, _constant(_I32, [23] * row.type.count)), row.type)
+    )
 
 
 @_gives_row

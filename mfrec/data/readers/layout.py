@@ -81,7 +81,7 @@ def _header_at(rows: list[Record], columns: Columns) -> int | None:
 
 
 def find_layout(chunk: Chunk, sep_option: str | None, columns: Columns) -> Layout:
-    head = "\n".join(chunk.text.split("\n", 20 * _SAMPLE_ROWS)[:-1])
+    head = "\n".join(chunk.text.split("\n", 20 * _SAMPLE_ROWS)[:-1]) + "\n"
     rating_at = columns.positions.get("rating", 2)
 
     def sample(sep: str) -> list[Record]:

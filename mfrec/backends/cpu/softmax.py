@@ -1,0 +1,110 @@
+"""The kernel of the ranking loss: softmax over a positive and sampled negatives, forward and backward in one pass."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from mfrec.backends.cpu import simd
+from mfrec.backends.cpu.sgd import Step, Variant
+from mfrec.backends.cpu.tables import Band, prefetch, read, write
+from mfrec.runtime.jit import below, helper, kernel
+
+f32 = np.float32
+Array = np.ndarray
+LANES = simd.LANES
+
+
+def scratch(negatives: int) -> tuple[Array, Array]:
+    """Room for the items and the scores of one group: LANES positives, and then the negatives."""
+    size = LANES + -(-negatives // LANES) * LANES
+    return np.zeros(size, np.int64), np.zeros(size, f32)
+
+
+@helper
+def softmax_pulls(scores: Array, positives: int, negatives: int) -> float:
+    """Replace scores by minus the loss's slope in them, and return the loss.
+
+    loss = sum over positives of log(exp(s) + sum over negatives of exp(t)) - s. Each term is shifted by its own
+    maximum, so no score can overflow, and the negatives' exponentials are computed once for all positives.
+    """
+    for n in range(LANES + negatives, len(scores)):
+        scores[n] = -np.inf
+    peak, total = f32(-np.inf), simd.zeros(LANES)
+    for n in range(LANES, len(scores), LANES):
+        peak = max(peak, simd.largest(simd.load(scores, n, LANES)))
+    for n in range(LANES, len(scores), LANES):
+        weights = simd.exp(simd.load(scores, n, LANES) - peak)
+        simd.store(scores, n, weights)
+        total = total + weights
+    mass = simd.dot(total, simd.zeros(LANES) + 1)
+    margins = simd.load(scores, 0, LANES) - peak
+    smaller = simd.exp(0 - simd.absolute(margins))
+    loss, product, push = 0.0, 1.0, f32(0)
+    for n in range(positives):
+        margin = simd.lane(margins, n)
+        own, others = (f32(1), simd.lane(smaller, n)) if margin >= 0 else (simd.lane(smaller, n), f32(1))
+        denominator = own + others * mass
+        scores[n] = others * mass / denominator
+        push += others / denominator
+        product *= denominator
+        loss -= 0 if margin >= 0 else margin
+    for n in range(LANES, len(scores), LANES):
+        simd.store(scores, n, simd.load(scores, n, LANES) * -push)
+    return loss + math.log(product)
+
+
+@functools.cache
+def softmax_kernel(variant: Variant) -> Any:
+    width, storage, stochastic = variant[:3]
+    half_bytes = 2 * width
+
+    def sweep(
+        ratings: Array, users: Band, items: Band, step: Step, pool: Array, negatives: int, room: tuple[Array, Array]
+    ) -> float:
+        """Ratings come by user. Up to min(negatives, LANES) of a user's share one draw of negatives from `pool`.
+
+        A score is p.q + item bias. With c from softmax_pulls, q += lr_i * c * p for every item of the group, and
+        p += lr_u * sum of c * q. Each positive also decays its item and its user once. Races are as in sgd.py.
+        One negative can take the pull of a whole group, so steps are damped: an item's moves its score by less
+        than 1, and a user's is shorter than 1.
+        """
+        mode = simd.flush_denormals()
+        group, scores = room
+        loss, counter, start = 0.0, step.noise, 0
+        while start < len(ratings):
+            u, positives = ratings[start].user, 0
+            while positives < min(negatives, LANES, len(ratings) - start) and ratings[start + positives].user == u:
+                group[positives] = ratings[start + positives].item
+                positives += 1
+            start += positives
+            for n in range(negatives):
+                group[LANES + n] = pool[below(counter + n, len(pool))]
+            counter += negatives
+            p, pulled = read(users, u, storage, width), simd.zeros(width)
+            for n in range(positives + negatives):
+                soon = min(n + 4, positives + negatives - 1)
+                prefetch(
+                    items, group[soon if soon < positives else soon - positives + LANES], storage, width, half_bytes
+                )
+                place = n if n < positives else n - positives + LANES
+                scores[place] = simd.dot(p, read(items, group[place], storage, width)) + items.state[group[place]].bias
+            loss += softmax_pulls(scores, positives, negatives)
+            reach = simd.dot(p, p) + step.bias_step
+            for n in range(positives + negatives):
+                place = n if n < positives else n - positives + LANES
+                row, pull, q = items.state[group[place]], scores[place], read(items, group[place], storage, width)
+                keep, bias_loss = (row.keep, row.bias_loss) if n < positives else (f32(1), f32(0))
+                pulled = pulled + pull * q
+                gain = row.lr * pull / (f32(1) + row.lr * abs(pull) * reach)
+                row.bias += bias_loss * (row.prior - row.bias) + step.bias_step * gain
+                noise = below(~counter + n, 2**32 - 1) if stochastic else 0
+                write(items, group[place], keep * q + gain * p, storage, width, stochastic, noise)
+            lr = users.state[u].lr
+            p = users.state[u].keep ** positives * p + lr / (f32(1) + lr * np.sqrt(simd.dot(pulled, pulled))) * pulled
+            write(users, u, p, storage, width, stochastic, below(~counter - 1, 2**32 - 1))
+        simd.restore_denormals(mode)
+        return loss
+
+    return kernel(sweep, variant[:3])

@@ -1,0 +1,83 @@
+"""The best items for many queries: matrix products over tiles, and a compiled selection."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from mfrec.model.weights import Seen
+from mfrec.runtime.host import cpu_count
+from mfrec.runtime.jit import kernel
+from mfrec.runtime.threads import cut, parallel
+
+ITEM_TILE = 1 << 14
+TILE = 1 << 21  # scores that one thread holds
+_GLANCE = 64  # scores that one vectorised test passes over
+
+Array = np.ndarray
+
+
+class Lists(NamedTuple):
+    """A row for each query, best first. Where items run out, the item is -1."""
+
+    rows: slice  # of the queries
+    items: Array  # int32
+    scores: Array  # float32
+
+
+@kernel
+def _select(
+    scores: Array, first: int, offsets: Array, starts: Array, skipped: Array, items: Array, best: Array
+) -> None:
+    """Merge scores + offsets of the items from `first` into each row's sorted list. Ties keep the earlier item."""
+    count, last = scores.shape[1], best.shape[1] - 1
+    for row in range(len(scores)):
+        own = scores[row]
+        for n in range(starts[row], starts[row + 1]):
+            if first <= skipped[n] < first + count:
+                own[skipped[n] - first] = -np.inf
+        for start in range(0, count, _GLANCE):
+            floor, hits = best[row, last], np.int32(0)
+            part, extra = own[start : start + _GLANCE], offsets[start : start + _GLANCE]
+            for n in range(len(part)):
+                hits = np.int32(hits + (part[n] + extra[n] > floor))
+            for n in range(len(part) if hits else 0):
+                score, place = part[n] + extra[n], last
+                if score > best[row, last]:
+                    while place and best[row, place - 1] < score:
+                        best[row, place], items[row, place] = best[row, place - 1], items[row, place - 1]
+                        place -= 1
+                    best[row, place], items[row, place] = score, first + start + n
+
+
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def best_items(
+    queries: Callable[[slice], tuple[Array, Seen]], count: int, factors: Array, offsets: Array, top: int
+) -> Iterator[Lists]:
+    """For each of `count` queries, the `top` items by vector . factors + offset, in batches of bounded size.
+
+    `queries(rows)` gives float32 vectors and the items to leave out for each. An offset of -inf bars an item for all.
+    """
+    top = min(top, len(factors))
+    item_tiles = cut(len(factors), ITEM_TILE)
+
+    def tile(rows: slice) -> Lists:
+        vectors, skipped = queries(rows)
+        items, best = np.full((len(vectors), top), -1, np.int32), np.full((len(vectors), top), -np.inf, np.float32)
+        for part in item_tiles:
+            _select(vectors @ factors[part].T, part.start, offsets[part], *skipped, items, best)
+        return Lists(rows, items, best)
+
+    tiles = cut(count, max(1, min(TILE // min(len(factors), ITEM_TILE), 50_000 // top)))
+    threads = cpu_count() if len(tiles) > 1 else 1
+    for turn in cut(len(tiles), 16 * threads):
+        with _blas().limit(limits=1):  # our threads take a tile each; BLAS must not multiply them
+            batch = parallel(tile, tiles[turn], threads)
+        items, scores = (np.concatenate([lists[n] for lists in batch]) for n in (1, 2))
+        yield Lists(slice(batch[0].rows.start, batch[-1].rows.stop), items, scores)
