@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from mfrec.data.ratings import Ratings, read_ratings
     from mfrec.model.metrics import Metrics
     from mfrec.model.model import Model, Recommendations, load
+    from mfrec.studies.folds import cross_validate
     from mfrec.training.trainer import Trainer, train
     from mfrec.training.update import update
 
@@ -23,6 +24,7 @@ __all__ = [
     "Ratings",
     "Recommendations",
     "Trainer",
+    "cross_validate",
     "load",
     "read_ratings",
     "train",
@@ -37,6 +39,7 @@ _HOMES = {
     "Recommendations": "model.model",
     "update": "training.update",
     "Trainer": "training.trainer",
+    "cross_validate": "studies.folds",
     "load": "model.model",
     "read_ratings": "data.ratings",
     "train": "training.trainer",

@@ -11,8 +11,10 @@ from typing import Any
 from mfrec.errors import InputError, suggest
 
 MAX_FACTORS = 1024
+IMPLICIT = 16  # item factors that --implicit sets: one vector of the CPU kernels
 ADAPTIVE = ("switch", "mascot")
 UPDATE_SETTINGS = ("epochs", "lr", "seed", "threads", "deterministic")
+HARDWARE = ("backend", "threads", "workers", "address")  # where a run takes place, not what it is
 BASELINES = ("mpt", "muppet", "afp")
 
 
@@ -80,18 +82,20 @@ class Settings:
 class Config(Settings):
     """The model, how it is trained, and where. `resolved` fills the defaults that depend on other settings."""
 
-    factors: int = _setting(64, int, "Model", "Factors per user and per item.", 1, MAX_FACTORS)
+    factors: int = _setting(128, int, "Model", "Factors per user and per item.", 1, MAX_FACTORS)
     biases: bool = _setting(True, bool, "Model", "Learn a bias per user and per item.")
     standardize: bool = _setting(True, bool, "Model", "Train on ratings scaled to mean 0 and deviation 1.")
+    implicit: bool = _setting(None, bool, "Model", "Fix 16 of each item's factors by who rated it. Default: on from 48 factors, unless with sgd or softmax.")
     loss: str = _setting("squared", str, "Model", "squared predicts ratings. softmax ranks clicks or purchases.", choices="squared softmax")
     negatives: int = _setting(128, int, "Model", "softmax: items sampled against each positive. 1 gives BPR.", 1, 4096)
     keep_seen: bool = _setting(True, bool, "Model", "Store each user's items, to leave them out of recommendations.")
 
     epochs: int = _setting(20, int, "Training", "Passes over the training ratings.", 1, 1_000_000)
-    optimizer: str = _setting("rowwise", str, "Training", "rowwise: a step per row. sgd: one step for all rows.", choices="rowwise sgd")
-    lr: float = _setting(None, float, "Training", "Initial step. Default: chosen for the optimizer.", 1e-12, 1e6)
+    patience: int = _setting(None, int, "Training", "Stop after this many epochs without a better validation RMSE, and keep the best.", 1, 1_000_000)
+    optimizer: str = _setting("rowwise", str, "Training", "rowwise: a step per row. sgd: one for all rows. adam: one per factor.", choices="rowwise sgd adam")
+    lr: float = _setting(None, float, "Training", "Initial step. Default: chosen for the optimizer and the epochs.", 1e-12, 1e6)
     lr_decay: float = _setting(0.1, float, "Training", "With sgd, epoch t has the step lr / (1 + lr_decay * t^1.5).")
-    reg: float = _setting(None, float, "Training", "A row with n ratings has the penalty reg + reg_count / n.", 0, 1e6)
+    reg: float = _setting(None, float, "Training", "A row with n ratings has the penalty reg + reg_count / n. Default: found on a sample of the training ratings.", 0, 1e6)
     reg_count: float = _setting(None, float, "Training", "See reg.", 0, 1e6)
     init_std: float = _setting(None, float, "Training", "Deviation of the initial factors.", 0, 100)
     order: str = _setting("users", str, "Training", "Visit ratings by user (faster) or shuffled.", choices="users shuffled")
@@ -110,20 +114,37 @@ class Config(Settings):
     deterministic: bool = _setting(False, bool, "Hardware", "The same factors, bit for bit, on any number of threads.")
     # fmt: on
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.implicit and self.factors <= IMPLICIT:
+            raise InputError(f"--implicit takes {IMPLICIT} of the factors, so it needs more --factors than that.")
+        if self.patience and self.loss == "softmax":
+            raise InputError("--patience goes by the validation RMSE, which --loss softmax does not have.")
+
     def resolved(self) -> "Config":
+        method = "softmax" if self.loss == "softmax" else self.optimizer
         defaults: dict[str, Any] = {
-            **_DEFAULTS["softmax" if self.loss == "softmax" else self.optimizer],
+            **_DEFAULTS[method],
+            "implicit": method in ("rowwise", "adam") and self.factors >= 3 * IMPLICIT,
             "rounding": "stochastic" if self.precision == "fp16" else "nearest",
             "threshold": 3 if self.precision == "switch" else 20,
             "interval": 4 if self.precision == "switch" else 2,
         }
+        if method in ("rowwise", "adam"):
+            # Strong patterns grow out of the initial noise before weak ones, so where training ends is a regulariser.
+            # A shorter or longer run than 20 epochs gets the steps that end at about the same place.
+            haste = min(max((20 / self.epochs) ** 0.75, 1 if self.patience else 0), 3)
+            defaults["lr"] = round(defaults["lr"] * haste, 7)
+            defaults["init_std"] = round(defaults["init_std"] * max(haste, 1), 7)
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
+# Chosen on slices of the training files of real sets: see docs/training.md.
 _DEFAULTS = {
-    "softmax": {"lr": 0.2, "reg": 0.04, "reg_count": 2.6, "init_std": 0.04},
-    "rowwise": {"lr": 0.06, "reg": 0.02, "reg_count": 2.5, "init_std": 0.03},
+    "rowwise": {"lr": 0.08, "reg": 0.021, "reg_count": 2.8, "init_std": 0.01},
+    "adam": {"lr": 0.01, "reg": 0.03, "reg_count": 2.8, "init_std": 0.01},
     "sgd": {"lr": 0.02, "reg": 0.03, "reg_count": 2.5, "init_std": 0.03},
+    "softmax": {"lr": 0.2, "reg": 0.04, "reg_count": 2.6, "init_std": 0.04},
 }
 
 
@@ -158,6 +179,7 @@ class Run(Settings):
     test: Any = _setting(None, object, "Data", "Ratings to report the RMSE on. They never steer training.")
     holdout: float = _setting(None, float, "Data", "Share of the ratings to test on instead. Without test, the command line holds out 0.1.", 0, 0.99)
     split: str = _setting("random", str, "Data", "Hold out at random, the newest ratings (time), or each user's newest (last).", choices="random time last")
+    validation: Any = _setting(None, object, "Data", "Ratings to score each epoch on. Without them, patience takes a twentieth of the training ratings.")
     checkpoint: str = _setting(None, str, "Data", "Save the whole training state to this file after each epoch.")
     resume: bool = _setting(False, bool, "Data", "Go on from the checkpoint, if it exists.")
     # fmt: on
@@ -168,6 +190,17 @@ class Run(Settings):
             raise InputError("Give --test or --holdout, not both.")
         if self.resume and not self.checkpoint:
             raise InputError("--resume needs --checkpoint PATH, the file to go on from.")
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Study(Settings):
+    """How many runs to make."""
+
+    folds: int = _setting(None, int, "Data", "Cross-validate on this many folds, and report the mean and the deviation.", 2, 1000)
+    budget: float = _setting(60, float, "Search", "Seconds to search for.", 0, 1e9)
+    trials: int = _setting(None, int, "Search", "Stop after this many trials, if there is time left.", 1, 10**9)
+    # fmt: on
 
 
 # fmt: off

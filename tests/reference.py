@@ -3,6 +3,7 @@
 import numpy as np
 
 from mfrec.backends.base import BIAS_STEP, Rows
+from mfrec.config import IMPLICIT
 
 
 def update(p, q, error, lr_p, lr_q, reg_p, reg_q):
@@ -31,7 +32,7 @@ class Reference:
         """`visits` gives (user, item, rating, sampled, whether the user's row is stored after it)."""
         config, scale = self.job.config, self.job.scale
         gradients = [np.zeros((groups, config.factors + 1)) for groups in self.job.group_counts]
-        loss = 0.0
+        loss, frozen = 0.0, IMPLICIT * config.implicit
         for u, i, rating, sampled, stored in visits:
             p, q = self.factors[0][u].copy(), self.factors[1][i].copy()
             rows = self.state[0][u], self.state[1][i]
@@ -41,10 +42,12 @@ class Reference:
             steps = [epoch.lr / np.sqrt(1 + epoch.age * float(row["pace"])) for row in rows]
             for side, index, own, other in ((0, u, p, q), (1, i, q, p)):
                 row, gradient = rows[side], error * other - rows[side]["reg"] * own
+                gradient[: frozen * side] = 0
                 gradients[side][self.job.groups[side][index]] += sampled * np.append(gradient, gradient @ gradient)
                 decay = min(steps[side] * row["reg"], 1) * (row["prior"] - row["bias"])
                 row["bias"] += config.biases * BIAS_STEP * (steps[side] * error + decay)
             self.factors[0][u], self.factors[1][i] = update(p, q, error, *steps, rows[0]["reg"], rows[1]["reg"])
+            self.factors[1][i, :frozen] = q[:frozen]
             self._store(1, i)
             if stored:
                 self._store(0, u)

@@ -15,7 +15,7 @@ from mfrec.errors import InputError
 
 HALF, WIDE, MIXED = 16, 32, 0  # how tables are stored
 BIAS_STEP = 0.25  # of the factors' step
-RATE_DECAY = 0.01
+RATE_DECAY = 0.006
 ERROR_LIMIT = 5.0  # deviations: on standardised ratings, an outlier pulls no harder than this
 
 # What a row has beside its factors. Its bias decays toward its prior, `reg` is its penalty, `pace` sets its step
@@ -122,7 +122,9 @@ class Backend(Protocol):
 # (setting, values): what the other settings must then be. Whatever is not listed goes together.
 SUPPORTED: dict[tuple[str, tuple[object, ...]], dict[str, tuple[object, ...]]] = {
     ("backend", ("cuda",)): {"deterministic": (False,)},
+    ("optimizer", ("adam",)): {"backend": ("cpu",), "precision": ("fp32", "fp16")},
     ("loss", ("softmax",)): {
+        "implicit": (False,),
         "backend": ("cpu",),
         "precision": ("fp32", "fp16"),
         "optimizer": ("rowwise",),
@@ -133,6 +135,7 @@ SUPPORTED: dict[tuple[str, tuple[object, ...]], dict[str, tuple[object, ...]]] =
         "backend": ("cpu",),
         "optimizer": ("sgd",),
         "biases": (False,),
+        "implicit": (False,),
         "rounding": ("nearest",),
     },
 }

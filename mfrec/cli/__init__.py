@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 
 import mfrec
-from mfrec.cli import data, interrupt, lists, models, training
+from mfrec.cli import data, interrupt, lists, models, studies, training
 from mfrec.cli.output import note
 from mfrec.errors import InputError, MfrecError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for panel, commands in {
-    "Train": [training.train, training.update],
+    "Train": [training.train, training.update, studies.tune, studies.experiment],
     "Use a model": [models.evaluate, models.predict, lists.recommend, lists.similar, models.export],
     "Data": [data.inspect, data.fetch, data.synth],
 }.items():

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+import mfrec
+from mfrec.cli.output import note
 from mfrec.config import Settings, rule_of
 
 ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="A model file.", show_default=False)]
@@ -36,7 +38,7 @@ def with_flags(
             rule, flag = rule_of(setting), setting.name.replace("_", "-")
             names = f"--{flag}/--no-{flag}" if rule.kind is bool else f"--{flag}"
             text = f"{rule.help} One of {', '.join(rule.choices)}." if rule.choices else rule.help
-            default = {True: "on", False: "off"}[setting.default] if rule.kind is bool else setting.default
+            default = ("on" if setting.default else "off") if isinstance(setting.default, bool) else setting.default
             text += "" if default is None else f" Default: {default}."
             text = text if defaults else text.partition(" Default:")[0]
             metavar = {int: "N", float: "X", object: "FILE", bool: None}.get(rule.kind, "TEXT")
@@ -58,6 +60,16 @@ def merged(config_file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
 
     settings = read_yaml(config_file) if config_file else {}
     given = {name: value for name, value in flags.items() if value is not None}
-    if "test" in given or "holdout" in given:  # they answer one question, so either flag overrides both keys
-        settings = {name: value for name, value in settings.items() if name not in ("test", "holdout")}
+    rivals = {"test", "holdout", "folds"}  # they answer one question, so any such flag overrides all such keys
+    if rivals & given.keys():
+        settings = {name: value for name, value in settings.items() if name not in rivals}
     return {name: value for name, value in settings.items() if value is not None} | given
+
+
+def ratings_or_sample(paths: list[str] | None) -> Any:
+    if paths:
+        return paths
+    from mfrec.data.synthetic import synthesize
+
+    note("No file given: using the built-in synthetic sample.")
+    return mfrec.Ratings(synthesize("sample"))

@@ -1,68 +1,86 @@
 """Commands that train."""
 
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import mfrec
-from mfrec.cli.options import ConfigFile, Json, ModelPath, RatingsOrSample, RatingsPaths, merged, with_flags
+from mfrec.cli.options import ConfigFile, Json, ModelPath, RatingsOrSample, RatingsPaths, merged, ratings_or_sample, with_flags
 from mfrec.cli.output import check_out, note, print_facts
-from mfrec.config import UPDATE_SETTINGS, Config, Reading, Run, sort_settings
+from mfrec.cli.progress import follow
+from mfrec.config import UPDATE_SETTINGS, Config, Reading, Run, Study, sort_settings
 from mfrec.errors import InputError
-
-if TYPE_CHECKING:
-    from mfrec.training.trainer import Trainer
 
 DEFAULT_HOLDOUT = 0.1
 
 
-def ratings_or_sample(paths: list[str] | None) -> Any:
-    if paths:
-        return paths
-    from mfrec.data.synthetic import synthesize
-
-    note("No file given: using the built-in synthetic sample.")
-    return mfrec.Ratings(synthesize("sample"))
-
-
-@with_flags(Run, Config, Reading)
+@with_flags(Run, Study, Config, Reading, without=["budget", "trials"])
 def train(
     ratings: RatingsOrSample = None,
     config: ConfigFile = None,
     out: Annotated[str | None, typer.Option(metavar="MODEL", help="Save the model to this file.")] = None,
+    report: Annotated[str | None, typer.Option(metavar="FILE", help="Write an HTML page of the run.")] = None,
     json: Json = False,
     **flags: Any,
 ) -> None:
     """Train a model and report its RMSE on held-out ratings."""
     settings = merged(config, flags)
+    folds = Study(folds=settings.pop("folds", None)).folds
     asked, _, run = sort_settings(settings, Config, Reading, Run)
-    inputs = [*(ratings or ()), config, run.test]
-    check_out(run.checkpoint, *inputs)
-    check_out(out, *inputs)
-    if out and run.checkpoint and os.path.realpath(out) == os.path.realpath(run.checkpoint):
-        raise InputError("--out and --checkpoint must be two files.")
+    outputs = [path for path in (run.checkpoint, out, report) if path]
+    for path in outputs:
+        check_out(path, *(ratings or ()), config, run.test, run.validation)
+    if len(set(map(os.path.realpath, outputs))) < len(outputs):
+        raise InputError("--out, --checkpoint and --report must be different files.")
+    if report:
+        from mfrec.studies.report import check_report_works
+
+        check_report_works()
     source = ratings_or_sample(ratings)
+    if folds:
+        result = _cross_validate(source, folds, settings, out)
+    else:
+        result = _train_once(source, settings, asked, run, out)
+    result["synthetic"] = not ratings
+    if report:
+        from mfrec.studies.report import report_runs
+
+        report_runs(", ".join(ratings or ["synthetic sample"]), result.get("folds", [result]), not ratings, report)
+        note(f"Wrote the report to {report}.")
+    shown = {key: result.get(key) for name in ("rmse", "mae", "rmse_warm", "ndcg", "recall") for key in (name, f"{name}_std")}
+    if not folds:
+        shown |= {f"test_{name}": count for name, count in result["test"].items() if result["test"]["ratings"]}
+        shown |= {"updates_per_second": result["updates_per_second"], "seconds": result["seconds"]["total"]}
+    print_facts(result, json, shown)
+
+
+def _train_once(source: Any, settings: dict[str, Any], asked: Config, run: Run, out: str | None) -> dict[str, Any]:
     by_default = run.test is None and run.holdout is None
     with mfrec.Trainer(source, **settings | ({"holdout": DEFAULT_HOLDOUT} if by_default else {})) as trainer:
         if by_default:
             note(f"Holding out {DEFAULT_HOLDOUT:.0%} of the ratings to test on. --holdout 0 trains on all of them.")
-        _introduce(trainer, asked, run)
-        with _telling_what_is_kept(run.checkpoint):
-            _show_progress(trainer)
+        follow(trainer, asked, run)
         if out:
             trainer.model().save(out)
             note(f"Saved the model to {out}.")
-        result = trainer.report()
-    result["synthetic"] = not ratings
-    test = {f"test_{name}": count for name, count in result["test"].items() if result["test"]["ratings"]}
-    speed = {"updates_per_second": result["updates_per_second"], "seconds": result["seconds"]["total"]}
-    print_facts(
-        result, json, {name: result.get(name) for name in ("rmse", "mae", "rmse_warm", "ndcg", "recall")} | test | speed
-    )
+        return trainer.report()
+
+
+def _cross_validate(source: Any, folds: int, settings: dict[str, Any], out: str | None) -> dict[str, Any]:
+    from mfrec.data.ratings import need_for, open_store
+    from mfrec.studies.folds import fold_reports, summarize
+
+    asked, reading, _ = sort_settings(settings, Config, Reading, Run)
+    ratings, reports = mfrec.Ratings(open_store(source, reading, need_for(asked.loss), threads=asked.threads)), []
+    for report in fold_reports(ratings, folds, settings):
+        reports.append(report)
+        metric = "ndcg" if asked.loss == "softmax" else "rmse"
+        note(f"fold {len(reports)}/{folds}: {metric} {report[metric]:.4f}")
+    if out:
+        mfrec.train(ratings, **settings).save(out)
+        note(f"Saved a model of all the ratings to {out}.")
+    return summarize(reports)
 
 
 @with_flags(Config, Reading, only=[*UPDATE_SETTINGS, *vars(Reading())], defaults=False)
@@ -81,51 +99,3 @@ def update(
     note(f"Saved the model to {out}.")
     before, after = old.describe(), new.describe()
     print_facts({f"new_{name}": after[name] - before[name] for name in ("ratings", "users", "items")}, json)
-
-
-def _introduce(trainer: "Trainer", asked: Config, run: Run) -> None:
-    backend, data = trainer._loop.backend, trainer._train.describe()
-    repeats = f" ({data['duplicates']:,} repeats resolved)" if data["duplicates"] else ""
-    chosen = " (chosen by --backend auto)" if asked.backend == "auto" else ""
-    note(f"Training on {data['ratings']:,} ratings by {data['users']:,} users of {data['items']:,} items{repeats}.")
-    note(f"Backend: {backend.name}, {backend.device}{chosen}.")
-    if run.resume:
-        done = len(trainer.history)
-        note(f"Resuming after epoch {done}." if done else f"There is no {run.checkpoint} yet; starting from epoch 1.")
-
-
-@contextmanager
-def _telling_what_is_kept(checkpoint: str | None) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        if checkpoint and os.path.exists(checkpoint):
-            note(f"Interrupted. {checkpoint} holds the last whole epoch; add --resume to go on.")
-        else:
-            note("Interrupted. Nothing was saved; --checkpoint PATH keeps each whole epoch.")
-        raise
-
-
-def _show_progress(trainer: "Trainer") -> None:
-    """A bar on a terminal, and elsewhere a line for each epoch."""
-    config = trainer.config
-
-    def status(record: dict[str, Any]) -> str:
-        figures = [
-            f"{name.replace('_', ' ')} {value:.4f}" for name, value in record.items() if name.endswith(("rmse", "loss"))
-        ]
-        mixed = config["precision"] in ("switch", "mascot")
-        return ", ".join(figures + [f"fp32 {record['fp32_share']:.0%}"] * mixed)
-
-    if not sys.stderr.isatty():
-        for record in trainer:
-            note(f"epoch {record['epoch']}/{config['epochs']}: {status(record)}")
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-
-    columns = "epoch", MofNCompleteColumn(), BarColumn(20), TimeElapsedColumn(), "{task.description}"
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
-        bar = progress.add_task("", total=config["epochs"], completed=len(trainer.history))
-        for record in trainer:
-            progress.update(bar, completed=record["epoch"], description=status(record))

@@ -33,7 +33,7 @@ class Coo(Store):
     ids: tuple[IdMap, IdMap]
     time: np.ndarray | str = NO_TIMES  # or why there are none
     duplicates: int = 0
-    layouts: dict["Plan", "Blocks"] | None = None  # a study sets this, to lay the ratings out once for all its runs
+    layouts: dict["Plan", "Blocks"] | None = None
 
     def __len__(self) -> int:
         return len(self.value)
@@ -51,6 +51,10 @@ class Coo(Store):
         if plan not in layouts:
             layouts[plan] = lay_out(Triplets(self.user, self.item, self.value), self.summary.counts, plan)
         return layouts[plan]
+
+    def keeping_layouts(self) -> "Coo":
+        """The same ratings for many runs, which lay them out only once."""
+        return replace(self, layouts={})
 
     def select(self, mask: np.ndarray) -> "Coo":
         time = self.time if isinstance(self.time, str) else self.time[mask]
@@ -108,9 +112,8 @@ def gather(batches: Iterable[Batch], duplicates: str | None, threads: int, sourc
 
 def warn_of_misreading(ids: tuple[IdMap, IdMap], lowest: float, source: str) -> None:
     if lowest > 1e8:
-        warn(
-            f"The ratings in {source} look like timestamps (the least is {lowest:.0f}). Choose the right one with --columns."
-        )
+        advice = "Choose the right column with --columns."
+        warn(f"The ratings in {source} look like timestamps (the least is {lowest:.0f}). {advice}")
     for side in ids:
         text = side.tensors("")["_id_text"].tobytes()
         for hint, pattern, problem in _SPOILT_IDS:

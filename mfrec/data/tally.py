@@ -31,7 +31,7 @@ def append_by_user(user: Array, item: Array, cursors: Array, item_index: Array, 
 
 
 @helper
-def chosen(counter: int, wanted: int, left: int) -> bool:
+def chosen(counter: int, wanted: int, left: int) -> np.bool:
     """Selection sampling: true with the chance wanted / left, so that exactly `wanted` rows are chosen in the end."""
     return np.int64(mix(counter) >> np.uint64(11)) * 2.0**-53 * left < wanted
 

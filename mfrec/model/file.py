@@ -17,7 +17,7 @@ MODEL = Format("model", 1)
 
 
 def write_model(path: PathLike, weights: Weights, config: dict[str, Any], history: list[dict[str, Any]]) -> None:
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name, side in (("user", weights.users), ("item", weights.items)):
         tensors |= side.ids.tensors(name)
         tensors |= {f"{name}_factors": side.factors, f"{name}_biases": side.biases, f"{name}_counts": side.counts}
@@ -31,7 +31,7 @@ def read_model(path: PathLike) -> tuple[Weights, dict[str, Any], list[dict[str, 
     """Checked so far that no kernel can index out of bounds."""
     with MODEL.read(path) as (tensors, facts):
         users, items = _side(tensors, "user"), _side(tensors, "item")
-        expect(users.factors.shape[1] == items.factors.shape[1] > 0, "factors")
+        expect(users.factors.shape[1] == items.factors.shape[1] == facts["config"]["factors"], "factors")
         seen = Seen(tensors["seen_starts"], tensors["seen_items"]) if "seen_starts" in tensors else None
         if seen:
             expect(seen.starts.dtype == np.int64 and seen.starts.shape == (len(users.ids) + 1,), "seen items")

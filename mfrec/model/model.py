@@ -83,12 +83,13 @@ class Model:
         }
 
     def predict(self, users: Any, items: Any) -> Any:
-        """The rating of each (user, item), as a float32 array. One id pairs with all on the other side; two give a float."""
+        """The rating of each (user, item), as float32. One id pairs with all on the other side; two give a float."""
         user = self._weights.users.ids.lookup([users] if _is_one(users) else users, "user")
         item = self._weights.items.ids.lookup([items] if _is_one(items) else items, "item")
         if len(user) != len(item) and not _is_one(users) and not _is_one(items):
             raise InputError(f"The columns differ in length: {len(user):,} users, {len(item):,} items.")
-        predictions = self._weights.predict(*np.broadcast_arrays(user, item))
+        user, item = np.broadcast_arrays(user, item)
+        predictions = self._weights.predict(user, item)
         return float(predictions[0]) if _is_one(users) and _is_one(items) else predictions
 
     def evaluate(self, ratings: Ratings | Paths, top: int | None = None) -> Metrics:
@@ -140,7 +141,7 @@ class Model:
     def similar(
         self, item: Any, top: int = 10, *, candidates: Any = None, exclude: Any = None, min_ratings: int | None = None
     ) -> Any:
-        """The items nearest to one item by cosine, as `Recommendations`; or for a sequence of items, a list of those."""
+        """The items nearest to one item by cosine, as `Recommendations`; for a sequence of items, a list of those."""
         options = Ranking(top, min_ratings)  # type: ignore[arg-type]
         items = self._known_items([item] if _is_one(item) else item)
         lists = self._named(self._ranker.similar(items, options, self._ranker.barriers(options, candidates, exclude)))

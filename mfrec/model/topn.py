@@ -1,16 +1,14 @@
 """The best items for many queries: matrix products over tiles, and a compiled selection."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from mfrec.model.weights import Seen
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.jit import kernel
-from mfrec.runtime.threads import cut, parallel
+from mfrec.runtime.threads import cut, parallel, single_blas
 
 ITEM_TILE = 1 << 14
 TILE = 1 << 21  # scores that one thread holds
@@ -52,11 +50,6 @@ def _select(
                     best[row, place], items[row, place] = score, first + start + n
 
 
-@functools.cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
-
-
 def best_items(
     queries: Callable[[slice], tuple[Array, Seen]], count: int, factors: Array, offsets: Array, top: int
 ) -> Iterator[Lists]:
@@ -77,7 +70,7 @@ def best_items(
     tiles = cut(count, max(1, min(TILE // min(len(factors), ITEM_TILE), 50_000 // top)))
     threads = cpu_count() if len(tiles) > 1 else 1
     for turn in cut(len(tiles), 16 * threads):
-        with _blas().limit(limits=1):  # our threads take a tile each; BLAS must not multiply them
+        with single_blas():
             batch = parallel(tile, tiles[turn], threads)
         items, scores = (np.concatenate([lists[n] for lists in batch]) for n in (1, 2))
         yield Lists(slice(batch[0].rows.start, batch[-1].rows.stop), items, scores)

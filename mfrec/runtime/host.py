@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 from pathlib import Path
 
 from mfrec.errors import InputError
@@ -32,6 +34,12 @@ def cpu_count() -> int:
     quotas = [_numbers(group / "cpu.max") for group in _groups()]
     quotas.append(_numbers(CGROUP / "cpu/cpu.cfs_quota_us", CGROUP / "cpu/cpu.cfs_period_us"))
     return min([count, *(math.ceil(quota[0] / quota[1]) for quota in quotas if quota and quota[0] > 0)])
+
+
+def cpu_name() -> str:
+    info = PROC / "cpuinfo"
+    named = re.search(r"model name\s*: (.+)", info.read_text() if info.exists() else "")
+    return named[1] if named else platform.processor() or platform.machine()
 
 
 def memory_limit() -> float:

@@ -1,5 +1,6 @@
 """Running `nogil` kernels on plain threads."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -54,3 +55,15 @@ def cut(count: int, most: int) -> list[slice]:
     """Slices of near-equal length, at most `most` each, that cover range(count) exactly once."""
     pieces = -(-count // most)
     return [slice(*edges) for edges in pairwise(count * n // pieces for n in range(pieces + 1))] if count else []
+
+
+@functools.cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+def single_blas() -> Any:
+    """A context in which BLAS uses one thread. Its own would go on spinning beside ours."""
+    return _blas().limit(limits=1)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mfrec.backends.base import ROW, Job, Rows, State
-from mfrec.config import Config
+from mfrec.config import HARDWARE, Config
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike
 from mfrec.runtime.tensorfile import Format, expect
 
 CHECKPOINT = Format("checkpoint", 1)
-_MAY_CHANGE = ("backend", "threads", "workers", "address", "keep_seen")
+_MAY_CHANGE = (*HARDWARE, "keep_seen")
 
 
 class Checkpoint(NamedTuple):

@@ -1,16 +1,15 @@
 """The values that training starts from."""
 
-from typing import Any
-
 import numpy as np
 
 from mfrec.backends.base import ROW, Backend, Job, Rows, State
-from mfrec.config import Config
+from mfrec.config import IMPLICIT, Config
 from mfrec.runtime.jit import kernel, mix
 from mfrec.runtime.threads import cut, parallel
+from mfrec.training.implicit import implicit_factors
 
 BIAS_PASSES = 3
-BIAS_DAMPING = 4  # a bias is its row's sum over count + BIAS_DAMPING
+BIAS_DAMPING = 4  # a row's prior weighs as much as this many ratings
 
 
 @kernel
@@ -47,15 +46,33 @@ def penalties(counts: np.ndarray, config: Config) -> np.ndarray:
     return config.reg + config.reg_count / np.maximum(counts, 1)
 
 
-def initial_biases(backend: Backend, job: Job, state: State, free: tuple[Any, Any] = (True, True)) -> None:
-    """Alternate between items and users, each fitted to what the other leaves. Only `free` rows change."""
+def _trend(counts: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    """Each row's mean as its count alone predicts it, by a parabola in the logarithm: hits are better liked."""
+    level = (4 * np.log(np.maximum(counts, 1), dtype=np.float32)).astype(np.intp)
+    trust = 1 / (counts + BIAS_DAMPING)
+    weights, totals = np.bincount(level, counts * trust), np.bincount(level, sums * trust)
+    logs = np.arange(len(weights)) / 4
+    powers = np.vander(logs - np.average(logs, weights=weights), 3) / (4, 1, 1)
+    fit = np.linalg.solve((powers.T * weights) @ powers + np.eye(3), powers.T @ totals)
+    return (powers @ fit)[level] * (counts > 0)
+
+
+def initial_biases(backend: Backend, job: Job, state: State, free: tuple[np.ndarray, np.ndarray] | None = None) -> None:
+    """Alternate between items and users, each fitted to what the other leaves. With `free`, only those rows change."""
     for side in (1, 0) * BIAS_PASSES:
+        rows, counts = state[side].state, job.counts[side]
         sums = backend.sums(side, -state[1 - side].state["bias"][:, None], 1.0)[:, 0]
-        np.copyto(state[side].state["bias"], sums / (job.counts[side] + BIAS_DAMPING), where=free[side])
+        if free is None:
+            rows["prior"] = _trend(counts, sums)
+        biases = (sums + BIAS_DAMPING * rows["prior"]) / (counts + BIAS_DAMPING)
+        np.copyto(rows["bias"], biases, where=True if free is None else free[side])
 
 
 def initial_state(backend: Backend, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
+    implicit = implicit_factors(backend, job) if job.config.implicit else None  # first: its arrays are large
     users, items = (random_rows(job.counts[side], wide[side], job.config, side) for side in (0, 1))
+    if implicit is not None:
+        users.factors[:, :IMPLICIT], items.factors[:, :IMPLICIT] = 0, implicit
     if job.config.biases and job.config.loss == "softmax":  # popularity: what the loss fits without factors
         popularity = np.log(np.maximum(job.counts[1], 1) / job.counts[1][job.counts[1] > 0].mean())
         items.state["bias"] = items.state["prior"] = popularity * (job.counts[1] > 0)

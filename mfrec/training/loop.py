@@ -1,5 +1,6 @@
 """The one epoch loop. Progress bars, early stopping, checkpoints and tuning all consume its records."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -51,6 +52,7 @@ class Loop:
     ) -> None:
         self.config, self.clock = config, clock
         self.history: list[Record] = []
+        self.best: State | None = None  # with patience, after the epoch with the lowest validation RMSE
         watched = watched if config.loss == "squared" else {}
         self._sizes = {name: len(store) for name, store in watched.items()}
         counts = np.append(ratings.summary.counts[0], 0), np.append(ratings.summary.counts[1], 0)
@@ -68,9 +70,23 @@ class Loop:
             raise
 
     def epochs(self) -> Iterator[Record]:
-        while len(self.history) < self.config.epochs:
+        patience = self.config.patience or math.inf
+        while len(self.history) < self.config.epochs and len(self.history) - self.kept_epoch() < patience:
             self.history.append(self._run_epoch(len(self.history)))
+            if self.config.patience and self.kept_epoch() == len(self.history):
+                self.best = None  # so that two copies are never held
+                self.best = self.export()
             yield self.history[-1]
+
+    def kept_epoch(self) -> int:
+        """The epoch, from 1, whose weights make the model."""
+        if self.config.patience and self.history:
+            return min(self.history, key=lambda record: record["validation_rmse"])["epoch"]
+        return len(self.history)
+
+    def kept_state(self) -> State:
+        """A copy, which the caller may use up."""
+        return self.export() if self.best is None else copy.deepcopy(self.best)
 
     def _run_epoch(self, number: int) -> Record:
         policy, backend = self.policy, self.backend

@@ -11,7 +11,7 @@ from mfrec.config import Config, Reading, Run, sort_settings
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
 from mfrec.data.store import Store
-from mfrec.errors import MfrecError
+from mfrec.errors import InputError, MfrecError
 from mfrec.model.metrics import Metrics
 from mfrec.model.model import Model
 from mfrec.runtime.files import check_writable, remove_leftovers
@@ -21,6 +21,9 @@ from mfrec.training.clock import Clock
 from mfrec.training.finish import to_weights
 from mfrec.training.loop import Loop, Record
 from mfrec.training.memory import check_fits
+from mfrec.training.pilot import resolve_for
+
+VALIDATION_SHARE = 0.05  # of the training ratings, for patience without a validation file
 
 
 class Trainer:
@@ -36,6 +39,8 @@ class Trainer:
         self._clock = Clock()
         self._asked, reading, self._run = sort_settings(settings, Config, Reading, Run)
         check_supported(self._asked.resolved())
+        if self._run.validation is not None and self._asked.loss == "softmax":
+            raise InputError("--validation gives an RMSE for each epoch, which --loss softmax does not have.")
         if self._run.checkpoint:
             check_writable(self._run.checkpoint)
             remove_leftovers(self._run.checkpoint)
@@ -43,31 +48,37 @@ class Trainer:
         with self._clock.phase("read"):
             self._train = open_store(ratings, reading, need, self._run.split != "random", threads)
             self._held: dict[str, Store] = {}
-            if self._run.test is not None:
-                self._held["test"] = open_store(self._run.test, reading, need, threads=threads)
+            for name in ("validation", "test"):
+                if (source := getattr(self._run, name)) is not None:
+                    self._held[name] = open_store(source, reading, need, threads=threads)
         with self._clock.phase("prepare"):
             if self._run.holdout:
                 self._train, self._held["test"] = self._train.split(
                     self._run.holdout, self._asked.seed, self._run.split
+                )
+            if self._asked.patience and self._run.validation is None:
+                self._train, self._held["validation"] = self._train.split(
+                    VALIDATION_SHARE, self._asked.seed + 1, self._run.split
                 )
             asked = replace(self._asked, threads=threads)
             check_fits(self._train, asked)
             if self._run.resume and os.path.exists(self._run.checkpoint):
                 self._loop = self._resume(asked)
             else:
-                self._loop = Loop(self._train, asked.resolved(), self._held, self._clock)
+                self._loop = Loop(self._train, resolve_for(self._train, asked), self._held, self._clock)
         self._model: Model | None = None
         self._unfit = ""  # why the backend's state can no longer be used
 
     def _fingerprints(self) -> dict[str, str]:
-        return {"train": self._train.fingerprint}
+        steering = {"train": self._train} | ({"validation": self._held["validation"]} if self._asked.patience else {})
+        return {name: store.fingerprint for name, store in steering.items()}
 
     def _resume(self, asked: Config) -> Loop:
         path = self._run.checkpoint
         saved = Checkpoint.load(path)
         config = saved.resumed_config(path, asked, self._fingerprints())
         loop = Loop(self._train, config, self._held, self._clock, lambda _, job, wide: saved.state_for(path, job, wide))
-        loop.history, loop.policy.memory = saved.history, saved.policy
+        loop.history, loop.policy.memory, loop.best = saved.history, saved.policy, saved.states.get("best")
         return loop
 
     def __enter__(self) -> "Trainer":
@@ -108,7 +119,7 @@ class Trainer:
             raise StopIteration
         self._model = None
         if self._run.checkpoint:
-            states = {"last": loop.export()}
+            states = {"last": loop.export()} | ({"best": loop.best} if loop.best else {})
             saved = Checkpoint(
                 asdict(self._asked), loop.config, self._fingerprints(), loop.history, loop.policy.memory, states
             )
@@ -116,10 +127,10 @@ class Trainer:
         return copy.deepcopy(record)
 
     def model(self) -> Model:
-        """The model as it stands."""
+        """The model as it stands; with patience, as it stood after the best epoch."""
         if self._model is None:
             self._check_fit()
-            self._model = Model(to_weights(self._loop.export(), self._loop.job), self.config, self.history)
+            self._model = Model(to_weights(self._loop.kept_state(), self._loop.job), self.config, self.history)
         return self._model
 
     def report(self) -> dict[str, Any]:
@@ -135,6 +146,7 @@ class Trainer:
             "seconds": self._clock.seconds(),
             "updates_per_second": len(self._train) * len(loop.history) / training if training else None,
             "factor_bytes": loop.history[-1]["factor_bytes"] if loop.history else None,
+            "kept_epoch": loop.kept_epoch(),
             "backend": loop.backend.name,
             "device": loop.backend.device,
             "config": self.config,
@@ -148,3 +160,11 @@ def train(ratings: Ratings | Paths, **settings: Any) -> Model:
         for _ in trainer:
             pass
         return trainer.model()
+
+
+def run_to_end(ratings: Ratings, settings: dict[str, Any]) -> dict[str, Any]:
+    """The report of a whole run."""
+    with Trainer(ratings, **settings) as trainer:
+        for _ in trainer:
+            pass
+        return trainer.report()

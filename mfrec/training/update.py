@@ -31,6 +31,8 @@ def update(model: Model, ratings: Ratings | Paths, **settings: Any) -> Model:
     half = old.items.factors.dtype == np.float16
     fixed = {"precision": "fp16" if half else "fp32", "rounding": None, "backend": "cpu", "threads": cpu_count()}
     fixed |= {"optimizer": "rowwise", "keep_seen": False, "patience": None, "workers": None, "address": None}
+    fixed["implicit"] = False  # a new item has no fixed factors, so it learns them all
+    fixed |= {"lr": None} if model.config["optimizer"] != "rowwise" else {}
     given = {key: value for key, value in settings.items() if value is not None}
     config, reading = sort_settings(
         model.config | {k: v for k, v in fixed.items() if k in vars(Config())} | given, Config, Reading

@@ -13,7 +13,7 @@ from mfrec.backends.cpu.reductions import error_kernel, sum_kernel
 from mfrec.backends.cpu.schedule import Cell, Task
 from mfrec.backends.cpu.sgd import Step, Variant, set_steps, sgd_kernel
 from mfrec.backends.cpu.tables import Band
-from mfrec.config import BASELINES, Config
+from mfrec.config import BASELINES, IMPLICIT, Config
 from mfrec.data.blocks import Blocks
 from mfrec.data.store import Scale
 from mfrec.errors import InputError
@@ -30,7 +30,9 @@ class Engine:
             raise InputError(f"--precision {config.precision} needs a CPU with half conversion (F16C). Use fp32 here.")
         stochastic = self.storage != WIDE and config.rounding == "stochastic"
         self.limit = error_limit(config, scale)
-        self.variant = Variant(self.width, self.storage, stochastic, has_row_state(config), self.limit < math.inf)
+        per_row, clipped = has_row_state(config), self.limit < math.inf
+        self.variant = Variant(self.width, self.storage, stochastic, per_row, clipped, IMPLICIT * config.implicit)
+        self._ratings = int(blocks.sizes.sum())
 
     def _threads(self, ratings: int, cost: int) -> int:
         return min(self.config.threads, max(1, ratings * cost // schedule.SHORTEST_TASK))
@@ -42,7 +44,7 @@ class Engine:
         longest = schedule.LONGEST_TASK // self.width // (1 + config.negatives // 16 * (config.loss == "softmax"))
         if config.deterministic or blocks.bands >= max(2, config.threads):
             return longest
-        return min(longest, max(schedule.SHORTEST_TASK // self.width, int(blocks.sizes.sum()) // (16 * config.threads)))
+        return min(longest, max(schedule.SHORTEST_TASK // self.width, self._ratings // (16 * config.threads)))
 
     def _kernel(self, epoch: Epoch, items: Bands) -> Any:
         if self.config.precision in BASELINES and (self.config.precision != "muppet" or epoch.bits < 32):
@@ -55,6 +57,10 @@ class Engine:
             kernel, negatives = softmax_kernel(self.variant), self.config.negatives
             pool = np.flatnonzero(items[0].state["pace"])  # there is one band; these are its items with ratings
             return lambda *arguments: kernel(*arguments[:4], pool, negatives, scratch(negatives))
+        if self.config.optimizer == "adam":
+            from mfrec.backends.cpu.adam import POWERS, adam_kernel, batch_size
+
+            return lambda *arguments: adam_kernel(self.variant)(*arguments[:4], batch_size(self._ratings), POWERS)
         return sgd_kernel(self.variant)
 
     def sweep(self, users: Bands, items: Bands, epoch: Epoch) -> Outcome:
@@ -66,16 +72,26 @@ class Engine:
         total = sum(task.rows.stop - task.rows.start for task in tasks)
         salt = int(random.integers(2**62))
         kernel, stride = self._kernel(epoch, items), self.width + simd.LANES
-        rates = map(f32, (epoch.lr, config.reg, BIAS_STEP * config.biases))
-        fixed = *rates, *map(f32, (self.scale.mean, 1 / self.scale.unit, self.limit))
+        common = Step(
+            lr=f32(epoch.lr),
+            reg=f32(config.reg),
+            bias_step=f32(BIAS_STEP * config.biases),
+            mean=f32(self.scale.mean),
+            per_unit=f32(1 / self.scale.unit),
+            limit=f32(self.limit),
+            noise=0,
+            sample=False,
+            bits=epoch.bits,
+            position=epoch.number * self._ratings,
+        )
         if self.variant.per_row:
             for band in (*users.values(), *items.values()):
-                set_steps(band.state, f32(epoch.lr), f32(epoch.age), fixed[2])
+                set_steps(band.state, common.lr, f32(epoch.age), common.bias_step)
         no_sums = (np.empty(0, f32),) * 2
 
         def run(task: Task) -> tuple[float, Any, float]:
             ratings = self.blocks.block(*task.cell)[task.rows]
-            step = Step(*fixed, salt + task.start * 0x9E3779B1 % 2**62, False, epoch.bits)
+            step = common._replace(noise=salt + task.start * 0x9E3779B1 % 2**62, position=common.position + task.start)
             bands = users[task.cell[0]], items[task.cell[1]]
             if not epoch.sample:
                 return kernel(ratings, *bands, step, no_sums), None, 0.0
@@ -118,7 +134,7 @@ class Engine:
                     kernel(blocks.block(*cell), side, source, self.scale.mean, weight / self.scale.unit, sums)
             result[own[band]] = sums.reshape(-1, columns)
 
-        parallel(add_up, range(blocks.bands), self._threads(int(blocks.sizes.sum()), 8))
+        parallel(add_up, range(blocks.bands), self._threads(self._ratings, 8 + columns))
         return result
 
     def score(self, held_out: Blocks, users: Bands, items: Bands) -> float:

@@ -22,6 +22,7 @@ class Variant(NamedTuple):
     stochastic: bool
     per_row: bool
     clipped: bool  # errors are limited
+    frozen: int  # leading item factors that are not trained
     ahead: int = AHEAD
 
 
@@ -37,6 +38,7 @@ class Step(NamedTuple):
     noise: int  # the first state of the rounding noise
     sample: bool  # sum the gradients by group, if MIXED
     bits: int  # muppet's
+    position: int  # ratings of the whole run before this chunk
 
 
 @kernel
@@ -66,7 +68,7 @@ def add_sample(sums: np.ndarray, group: int, gradient: Any, width: int) -> None:
 
 @functools.cache
 def sgd_kernel(variant: Variant) -> Any:
-    width, storage, stochastic, per_row, clipped, ahead = variant
+    width, storage, stochastic, per_row, clipped, frozen, ahead = variant
     half_bytes = 2 * width
 
     def sweep(ratings: np.ndarray, users: Band, items: Band, step: Step, sums: tuple[np.ndarray, np.ndarray]) -> float:
@@ -119,9 +121,10 @@ def sgd_kernel(variant: Variant) -> Any:
             q = read(items, i, storage, width)
             if storage == MIXED and step.sample:
                 add_sample(sums[0], users.groups[u], error * q - users.state[u].reg * p, width)
-                add_sample(sums[1], items.groups[i], error * p - items.state[i].reg * q, width)
+                for_q = simd.splice(simd.zeros(width), error * p - items.state[i].reg * q, frozen)
+                add_sample(sums[1], items.groups[i], for_q, width)
             noise = noise * 6364136223846793005 + 1442695040888963407
-            p, q = keep_p * p + gain_p * q, keep_q * q + gain_q * p
+            p, q = keep_p * p + gain_p * q, simd.splice(q, keep_q * q + gain_q * p, frozen)
             write(items, i, q, storage, width, stochastic, noise >> 32)
 
             after = ratings[np.uint64(min(n + 2, last))]

@@ -22,7 +22,7 @@ from mfrec.backends.base import (
 )
 from mfrec.backends.cuda import kernel
 from mfrec.backends.cuda.table import Table
-from mfrec.config import Config
+from mfrec.config import IMPLICIT, Config
 from mfrec.data.store import Triplets
 from mfrec.errors import InputError
 from mfrec.runtime.host import size_text
@@ -53,6 +53,7 @@ def constants(config: Config, chunk: int) -> dict[str, Any]:
         "STORAGE": storage,
         "STOCHASTIC": storage != WIDE and config.rounding == "stochastic",
         "PER_ROW": has_row_state(config),
+        "FROZEN": IMPLICIT * config.implicit,
     }
 
 

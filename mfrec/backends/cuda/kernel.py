@@ -92,6 +92,7 @@ def sweep(
     STORAGE: tl.constexpr,
     STOCHASTIC: tl.constexpr,
     PER_ROW: tl.constexpr,
+    FROZEN: tl.constexpr,  # leading item factors that are not trained
 ) -> None:
     """For each rating, with e = r - b_u - b_i - p.q and from the old values:
     p = keep_u * p + lr_u * e * q and q = keep_i * q + lr_i * e * p, in float32.
@@ -130,12 +131,14 @@ def sweep(
                 if STORAGE == MIXED:  # noqa: SIM102 (the first test is made at compile time)
                     if n - first >= sample_from:
                         _add_sample(users, outputs[1], held, lanes, error * q - tl.load(user_state + REG) * p, WIDTH)
-                        _add_sample(items, outputs[2], i, lanes, error * p - tl.load(item_state + REG) * q, WIDTH)
+                        for_q = tl.where(lanes < FROZEN, 0.0, error * p - tl.load(item_state + REG) * q)
+                        _add_sample(items, outputs[2], i, lanes, for_q, WIDTH)
                 if PER_ROW:
                     user_bias = _next_bias(user_state, user_bias, lr_p * error, step[2])
                     tl.store(item_state + BIAS, _next_bias(item_state, item_bias, lr_q * error, step[2]))
                 noise = (noise ^ (noise >> 15)) * 0x2C9277B5 + 0x2545F491
-                _write(items, i, lanes, keep_q * q + lr_q * error * p, noise, WIDTH, STORAGE, STOCHASTIC)
+                moved = tl.where(lanes < FROZEN, q, keep_q * q + lr_q * error * p)
+                _write(items, i, lanes, moved, noise, WIDTH, STORAGE, STOCHASTIC)
                 p = keep_p * p + lr_p * error * q
                 i, n = next_i, n + 1
             _write(users, held, lanes, p, noise, WIDTH, STORAGE, STOCHASTIC)

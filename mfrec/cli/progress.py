@@ -1,0 +1,74 @@
+"""Telling the user how a run is going."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from mfrec.cli.output import note
+from mfrec.config import Config, Run
+
+if TYPE_CHECKING:
+    from mfrec.training.trainer import Trainer
+
+
+def follow(trainer: "Trainer", asked: Config, run: Run) -> None:
+    """Run the epochs that are left."""
+    _introduce(trainer, asked, run)
+    with _telling_what_is_kept(run.checkpoint):
+        _show_progress(trainer)
+    if asked.patience:
+        note(f"Keeping epoch {trainer._loop.kept_epoch()}, which has the lowest validation RMSE.")
+
+
+def _introduce(trainer: "Trainer", asked: Config, run: Run) -> None:
+    backend, data = trainer._loop.backend, trainer._train.describe()
+    repeats = f" ({data['duplicates']:,} repeats resolved)" if data["duplicates"] else ""
+    chosen = " (chosen by --backend auto)" if asked.backend == "auto" else ""
+    note(f"Training on {data['ratings']:,} ratings by {data['users']:,} users of {data['items']:,} items{repeats}.")
+    note(f"Backend: {backend.name}, {backend.device}{chosen}.")
+    if asked.patience and run.validation is None:
+        note(f"--patience goes by {len(trainer._held['validation']):,} more ratings, set aside from the training ones.")
+    if asked.reg is None and trainer.config["reg"] != asked.resolved().reg:
+        note("A trial on a sample chose --reg {reg:g} --reg-count {reg_count:g}.".format(**trainer.config))
+    if run.resume:
+        done = len(trainer.history)
+        note(f"Resuming after epoch {done}." if done else f"There is no {run.checkpoint} yet; starting from epoch 1.")
+
+
+@contextmanager
+def _telling_what_is_kept(checkpoint: str | None) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if checkpoint and os.path.exists(checkpoint):
+            note(f"Interrupted. {checkpoint} holds the last whole epoch; add --resume to go on.")
+        else:
+            note("Interrupted. Nothing was saved; --checkpoint PATH keeps each whole epoch.")
+        raise
+
+
+def _show_progress(trainer: "Trainer") -> None:
+    """A bar on a terminal, and elsewhere a line for each epoch."""
+    config = trainer.config
+
+    def status(record: dict[str, Any]) -> str:
+        figures = [
+            f"{name.replace('_', ' ')} {value:.4f}" for name, value in record.items() if name.endswith(("rmse", "loss"))
+        ]
+        mixed = config["precision"] in ("switch", "mascot")
+        return ", ".join(figures + [f"fp32 {record['fp32_share']:.0%}"] * mixed)
+
+    if not sys.stderr.isatty():
+        for record in trainer:
+            note(f"epoch {record['epoch']}/{config['epochs']}: {status(record)}")
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    columns = "epoch", MofNCompleteColumn(), BarColumn(20), TimeElapsedColumn(), "{task.description}"
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+        bar = progress.add_task("", total=config["epochs"], completed=len(trainer.history))
+        for record in trainer:
+            progress.update(bar, completed=record["epoch"], description=status(record))

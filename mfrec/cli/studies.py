@@ -1,0 +1,83 @@
+"""Commands that make many runs."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mfrec.cli.options import ConfigFile, Json, RatingsOrSample, merged, ratings_or_sample, with_flags
+from mfrec.cli.output import check_out, note, print_facts, print_rows
+from mfrec.config import Config, Reading, Run, Study, sort_settings
+from mfrec.errors import InputError, MfrecError
+
+_NOT_TUNED = ("holdout", "checkpoint", "resume", "folds")
+
+
+@with_flags(Study, Run, Config, Reading, without=_NOT_TUNED)
+def tune(
+    ratings: RatingsOrSample = None,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="Write the winner here, for train --config.")] = None,
+    config: ConfigFile = None,
+    json: Json = False,
+    **flags: Any,
+) -> None:
+    """Search for better settings within a time budget. Settings that you give stay as they are."""
+    start = time.monotonic()
+    from mfrec.runtime.yamlfile import write_yaml
+    from mfrec.studies.tuning import Tuner
+
+    settings = {name: value for name, value in merged(config, flags).items() if name not in _NOT_TUNED}
+    study, run, *_ = sort_settings(settings, Study, Run, Config, Reading)
+    check_out(out, *(ratings or ()), config, run.test, run.validation)
+    tuner = Tuner(ratings_or_sample(ratings), {k: v for k, v in settings.items() if k not in vars(study)})
+    result = tuner.tune(start + study.budget, study.trials, note)
+    if out:
+        write_yaml(out, result["config"])
+        note(f"Wrote the settings. Use them with: mfrec train RATINGS --config {out}")
+    result |= tuner.test(result["config"]) | {"seconds": time.monotonic() - start, "synthetic": not ratings}
+    print_facts(result, json, result | result["config"] | {"synthetic": None})
+
+
+@with_flags(Run, Reading, without=["validation", "checkpoint", "resume"])
+def experiment(
+    file: Annotated[str, typer.Argument(metavar="FILE.yaml", help="Data sets, variants and seeds.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder for results. Runs already in it are kept.")],
+    ratings: Annotated[
+        list[str] | None, typer.Argument(metavar="[RATINGS]...", help="Use these instead of the file's data sets.")
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Run every variant on every data set with every seed, and write tables and a report."""
+    import pyarrow as pa
+
+    from mfrec.studies import report, tables
+    from mfrec.studies.experiment import run_experiment
+    from mfrec.studies.plan import read_plan
+
+    given = merged(None, flags)
+    if given and not ratings:
+        raise InputError(f"--{next(iter(given))} describes RATINGS given on the command line, and there are none.")
+    plan = read_plan(file, given | {"ratings": ratings} if ratings else None)
+    try:
+        report.check_report_works()
+        with_page = True
+    except InputError as error:
+        note(f"warning: There will be tables only. {error} Then run this command again; finished runs are kept.")
+        with_page = False
+    results, total = [], len(plan.data) * len(plan.variants) * len(plan.seeds)
+    for result, kept in run_experiment(plan, out):
+        results.append(result)
+        metric = "rmse" if result.get("rmse") is not None else "ndcg"
+        outcome = f"failed: {result['error']}" if result["error"] else f"{metric} {result[metric]:.4f}"
+        name = "{dataset}, {variant}, seed {seed}".format(**result)
+        note(f"{len(results)}/{total} {name}: {outcome}{' (kept from before)' * kept}")
+    tables.write_csv_tables(results, Path(out))
+    if with_page:
+        report.write_report(plan.name, results, Path(out, "report.html"), Path(out, "figures"))
+    summary = pa.Table.from_pylist(tables.summary_table(results))
+    shown = ("dataset", "variant", "rmse", "ndcg", "train_seconds", "fp32_share")
+    print_rows([summary.select([name for name in shown if summary[name].null_count < len(summary)])], None)
+    note(f"Wrote {Path(out, 'report.html')}, with its tables and figures." if with_page else f"Wrote tables to {out}.")
+    if failed := sum(result["status"] != "done" for result in results):
+        raise MfrecError(f"{failed} of {total} runs failed; results.csv says why. The same command tries them again.")

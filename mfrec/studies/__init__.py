@@ -1,0 +1,1 @@
+"""Many runs for one answer: cross-validation, tuning, experiments, and their reports."""

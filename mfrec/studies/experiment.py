@@ -1,0 +1,89 @@
+"""Running an experiment. Each run leaves one file, so a stopped experiment goes on where it left off."""
+
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import mfrec
+from mfrec.data.columns import Need
+from mfrec.data.ratings import Ratings, open_store
+from mfrec.data.synthetic import synthesize
+from mfrec.errors import InputError, MfrecError
+from mfrec.runtime.files import replacing
+from mfrec.runtime.host import cpu_count, cpu_name
+from mfrec.studies.plan import DataSet, Plan
+from mfrec.training.trainer import run_to_end
+
+Result = dict[str, Any]
+_LIBRARIES = {"cuda": ("torch", "triton"), "ray": ("ray",)}
+
+
+def provenance(backend: str | None) -> Result:
+    libraries = {name: metadata.version(name) for name in ("numpy", "numba", *_LIBRARIES.get(backend or "", ()))}
+    return {
+        "versions": {"mfrec": mfrec.__version__, "python": platform.python_version(), **libraries},
+        "hardware": {"cpu": cpu_name(), "cores": cpu_count(), "system": f"{platform.system()} {platform.machine()}"},
+    }
+
+
+def _open(data: DataSet, need: Need) -> tuple[Ratings, Ratings, str]:
+    """Training and test ratings, and a hash of both. The split is the same for all seeds."""
+    if data.synthetic:
+        store: Any = synthesize(data.synthetic)
+    else:
+        store = open_store(data.ratings, data.reading, need, data.run.split != "random")
+    if data.run.test:
+        train, test = store, open_store(data.run.test, data.reading, need)
+    else:
+        train, test = store.split(data.run.holdout, 0, data.run.split)
+    return Ratings(train), Ratings(test), hashlib.sha256((train.fingerprint + test.fingerprint).encode()).hexdigest()[:16]
+
+
+def _finished(path: Path) -> Result | None:
+    try:
+        result = json.loads(path.read_bytes())
+        return result if result["status"] == "done" else None
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def _run(train: Ratings, test: Ratings, settings: dict[str, Any]) -> Result:
+    try:
+        report = run_to_end(train, settings | {"test": test})
+    except (MfrecError, MemoryError) as error:
+        return {"status": "failed", "error": str(error) or "Out of memory.", "config": settings, **provenance(None)}
+    return {"status": "done", "error": None, **report, **provenance(report["backend"])}
+
+
+def run_experiment(plan: Plan, folder: str) -> Iterator[tuple[Result, bool]]:
+    """Each run's result, and whether it was there already. Runs are known by their data and settings, not by name."""
+    runs = Path(folder, "runs")
+    try:
+        runs.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+    for path in (path for data in plan.data for path in (*data.ratings, *(data.run.test or ()))):
+        if not os.path.exists(path):
+            raise InputError(f"Cannot read {path}: there is no such file.")
+    need = Need.EVENTS if all(config.loss == "softmax" for config in plan.variants.values()) else Need.RATINGS
+    for data in plan.data:
+        train, test, data_hash = _open(data, need)
+        for seed in plan.seeds:  # outermost, so that a slow spell of the machine falls on all variants alike
+            for variant, config in plan.variants.items():
+                settings = asdict(replace(config, seed=seed))
+                given = sorted((key, value) for key, value in settings.items() if value is not None)
+                path = runs / f"{hashlib.sha256(repr((data_hash, given)).encode()).hexdigest()[:16]}.json"
+                labels = {"dataset": data.name, "variant": variant, "seed": seed, "synthetic": bool(data.synthetic)}
+                if old := _finished(path):
+                    yield old | labels, True
+                    continue
+                result = labels | {"data_hash": data_hash} | _run(train, test, settings)
+                with replacing(path) as temporary:
+                    temporary.write_text(json.dumps(result), encoding="utf-8")
+                yield result, False

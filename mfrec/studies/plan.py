@@ -1,0 +1,110 @@
+"""An experiment's YAML file: data sets, variants and seeds. docs/experiments.md describes it."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from mfrec.config import Config, Reading, Run, sort_settings
+from mfrec.data.synthetic import shape_of
+from mfrec.errors import InputError, suggest
+from mfrec.runtime.yamlfile import read_yaml
+
+MOST_RUNS = 100_000
+_KEYS = ("name", "data", "config", "settings", "variants", "seeds")
+_DATA_KEYS = ("name", "ratings", "test", "synthetic", "holdout", "split", *vars(Reading()))
+
+
+class DataSet(NamedTuple):
+    name: str
+    ratings: list[str]  # none if synthetic
+    synthetic: str | None
+    reading: Reading
+    run: Run
+
+
+class Plan(NamedTuple):
+    name: str
+    data: list[DataSet]
+    variants: dict[str, Config]
+    seeds: list[int]
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _mapping(value: Any, known: tuple[str, ...] = ()) -> dict[str, Any]:
+    if not isinstance(value, dict | None):
+        raise InputError("Expected lines of the form 'key: value'.")
+    for key in value or {}:
+        if known and key not in known:
+            raise InputError(f"Unknown key {key!r}. {suggest(key, known)}")
+    return value or {}
+
+
+def _data_set(entry: Any, folder: str) -> DataSet:
+    entry = dict(_mapping({"ratings": entry} if isinstance(entry, str) else entry, _DATA_KEYS))
+    ratings, test = ([os.path.join(folder, str(p)) for p in _listed(entry.pop(k, None))] for k in ("ratings", "test"))
+    name, synthetic = entry.pop("name", None), entry.pop("synthetic", None)
+    if bool(ratings) == bool(synthetic):
+        raise InputError("Give either 'ratings: FILE' or 'synthetic: SHAPE'.")
+    if synthetic:
+        shape_of(str(synthetic))
+    reading, run = sort_settings(entry | {"test": test or None}, Reading, Run)
+    if not test and not run.holdout:
+        run = replace(run, holdout=0.1)
+    usual = f"synthetic {synthetic}" if synthetic else "/".join(os.path.abspath(ratings[0]).split(os.sep)[-2:])
+    return DataSet(str(name or usual), ratings, synthetic, reading, run)
+
+
+def _expand(name: str, own: dict[str, Any], common: dict[str, Any]) -> Iterator[tuple[str, Config]]:
+    """A setting that holds a list makes one variant of each value."""
+    settings = common | own
+    lists = {key: value for key, value in settings.items() if isinstance(value, list)}
+    if "seed" in settings:
+        raise InputError("Seeds are listed at the top level, as 'seeds: [0, 1, 2]'.")
+    if not all(lists.values()):
+        raise InputError("A list of values is empty.")
+    for values in itertools.product(*lists.values()):
+        chosen = dict(zip(lists, values, strict=True))
+        label = ", ".join(f"{key} {value}" for key, value in chosen.items())
+        label = label if list(lists) == [name] else f"{name}, {label}" if label else name
+        yield label, sort_settings(settings | chosen, Config)[0]
+
+
+def read_plan(path: str, data: dict[str, Any] | None = None) -> Plan:
+    """Paths in the file start from its folder. `data`, one entry of that list, replaces the file's data sets."""
+    spec, folder = read_yaml(path), os.path.dirname(path)
+    with _within(path):
+        _mapping(spec, _KEYS)
+        common = read_yaml(os.path.join(folder, str(spec["config"]))) if spec.get("config") else {}
+        with _within("settings"):
+            common |= _mapping(spec.get("settings"))
+        with _within("data"):
+            entries = _listed(spec.get("data")) or [{"synthetic": "sample"}]
+            sets = [_data_set(data, "")] if data else [_data_set(entry, folder) for entry in entries]
+            if len({own.name for own in sets}) < len(sets):
+                raise InputError("Two data sets have one name. Give each a 'name'.")
+        with _within("seeds"):
+            seeds = list(dict.fromkeys(Config(seed=seed).seed for seed in _listed(spec.get("seeds")) or [0]))
+        with _within("variants"):
+            named = _mapping(spec.get("variants")) or {"default": {}}
+        variants: dict[str, Config] = {}
+        for name, own in named.items():
+            with _within(f"variant {name!r}"):
+                for count, (label, config) in enumerate(_expand(name, _mapping(own), common), len(variants) + 1):
+                    if count * len(sets) * len(seeds) > MOST_RUNS:
+                        raise InputError(f"An experiment may have at most {MOST_RUNS:,} runs.")
+                    variants[label] = config
+    return Plan(str(spec.get("name") or os.path.basename(path)), sets, variants, seeds)

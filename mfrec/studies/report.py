@@ -1,0 +1,79 @@
+"""One self-contained HTML page of results."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+from mfrec.config import BASELINES
+from mfrec.errors import require
+from mfrec.runtime.files import PathLike, replacing
+from mfrec.studies.experiment import Result, provenance
+from mfrec.studies.tables import by_variant, summary_table
+
+# key: heading, divisor, format
+_COLUMNS = {
+    "rmse": ("RMSE", 1, ".4f"),
+    "rmse_std": ("± over seeds", 1, ".4f"),
+    "mae": ("MAE", 1, ".4f"),
+    "ndcg": ("NDCG@10", 1, ".4f"),
+    "train_seconds": ("Training, s", 1, ".2f"),
+    "updates_per_second": ("Million updates/s", 1e6, ",.1f"),
+    "factor_bytes": ("Factors, MB", 1e6, ",.1f"),
+    "fp32_share": ("Rows in fp32", 1, ".0%"),
+    "runs": ("Runs", 1, "d"),
+}
+
+
+def check_report_works() -> None:
+    for module in ("jinja2", "matplotlib"):
+        require(module, "report", "The report")
+
+
+def _section(number: int, name: str, results: list[Result], figures: Path | None) -> dict[str, Any]:
+    from mfrec.studies.figures import pictures
+
+    done = [result for result in results if result["status"] == "done"]
+    variants = {variant: runs for (_, variant), runs in by_variant(done).items()}
+    shown = list(pictures(variants)) if variants else []
+    for picture in shown if figures else ():
+        with replacing(Path(figures or "", f"{number}-{picture.name}.svg")) as temporary:
+            temporary.write_bytes(picture.svg)
+    rows = summary_table(results)
+    keys = [key for key in _COLUMNS if any(row[key] is not None for row in rows)]
+
+    def cell(key: str, value: Any) -> str:
+        _, divisor, form = _COLUMNS[key]
+        return "" if value is None else format(value / divisor if divisor > 1 else value, form)
+
+    return {
+        "name": name,
+        "first": (done or results)[0],
+        "headings": [_COLUMNS[key][0] for key in keys],
+        "rows": [(row["variant"], [cell(key, row[key]) for key in keys]) for row in rows],
+        "emulated": any(result["config"]["precision"] in BASELINES for result in done),
+        "failed": [result for result in results if result["status"] != "done"],
+        "figures": [(picture.caption, base64.b64encode(picture.svg).decode()) for picture in shown],
+        "variants": variants,
+    }
+
+
+def write_report(title: str, results: list[Result], path: PathLike, figures: Path | None = None) -> None:
+    """With `figures`, each figure is also written into that folder."""
+    import jinja2
+
+    if figures:
+        figures.mkdir(exist_ok=True)
+    sections = [
+        _section(number, name, [result for result in results if result["dataset"] == name], figures)
+        for number, name in enumerate(dict.fromkeys(result["dataset"] for result in results), 1)
+    ]
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
+    with replacing(path) as temporary:
+        page = templates.get_template("report.html").render(title=title, sections=sections)
+        temporary.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def report_runs(name: str, reports: list[dict[str, Any]], synthetic: bool, path: PathLike) -> None:
+    """The page of `mfrec train`: one run, or one for each fold."""
+    labels = {"dataset": name, "variant": reports[0]["config"]["precision"], "status": "done", "synthetic": synthetic}
+    write_report("mfrec train", [labels | report | provenance(report["backend"]) for report in reports], path)

@@ -1,0 +1,68 @@
+"""The results of runs as tables: lists of rows that share their keys."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from mfrec.data.writers import write_tables
+from mfrec.studies.experiment import Result
+
+Table = list[dict[str, Any]]
+
+
+def by_variant(results: list[Result]) -> dict[tuple[str, str], list[Result]]:
+    groups: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        groups.setdefault((result["dataset"], result["variant"]), []).append(result)
+    return groups
+
+
+def _measures(result: Result) -> dict[str, Any]:
+    return {
+        **{name: result.get(name) for name in ("rmse", "mae", "ndcg")},
+        "train_seconds": result.get("seconds", {}).get("train"),
+        **{name: result.get(name) for name in ("updates_per_second", "factor_bytes")},
+        "fp32_share": (result.get("history") or [{}])[-1].get("fp32_share"),
+    }
+
+
+def run_table(results: list[Result]) -> Table:
+    return [
+        {name: result.get(name) for name in ("dataset", "variant", "seed", "status")}
+        | _measures(result)
+        | {name: result.get(name) for name in ("error", "data_hash", "synthetic", "device")}
+        | {name: json.dumps(result[name]) for name in ("config", "versions", "hardware")}
+        for result in results
+    ]
+
+
+def summary_table(results: list[Result]) -> Table:
+    """Medians over the seeds."""
+    table = []
+    for (dataset, variant), runs in by_variant(results).items():
+        done = [_measures(run) for run in runs if run["status"] == "done"]
+        row = {"dataset": dataset, "variant": variant, "runs": len(done), "failed": len(runs) - len(done)}
+        for name in _measures({}):
+            values = [run[name] for run in done if run[name] is not None]
+            row[name] = statistics.median(values) if values else None
+            row |= {"rmse_std": statistics.stdev(values) if len(values) > 1 else None} if name == "rmse" else {}
+        table.append(row)
+    return table
+
+
+def epoch_table(results: list[Result]) -> Table:
+    figures = ("epoch", "seconds", "train_rmse", "train_loss", "validation_rmse", "test_rmse", "fp32_share")
+    return [
+        {name: result[name] for name in ("dataset", "variant", "seed")} | {name: record.get(name) for name in figures}
+        for result in results
+        for record in result.get("history", ())
+    ]
+
+
+def write_csv_tables(results: list[Result], folder: Path) -> None:
+    for name, make in (("results", run_table), ("summary", summary_table), ("epochs", epoch_table)):
+        if rows := make(results):
+            write_tables(folder / f"{name}.csv", [pa.Table.from_pylist(rows)])

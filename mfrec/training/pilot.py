@@ -1,0 +1,81 @@
+"""Finding the penalty that suits the data's noise, by a few short runs on a small part of the training ratings."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from mfrec.config import Config
+from mfrec.data.coo import Coo
+from mfrec.data.store import Store, Triplets
+from mfrec.training.clock import Clock
+from mfrec.training.initial import penalties
+from mfrec.training.loop import Loop
+
+FEWEST = 3_000  # ratings: fewer cannot tell two penalties apart
+SAMPLE = (15_000, 100_000)  # a quarter of the ratings, within these bounds
+HELD_OUT = 0.15
+EPOCHS = 8
+FACTORS = 64
+LADDERS = ((2, 4), (1 / 3, 1 / 9, 1 / 27))  # multiples of the default, for noisy and for clean ratings
+
+
+def dense_sample(ratings: Store, size: int, seed: int) -> Coo:
+    """About `size` ratings, of the most rated items by random users. A plain sample would be too sparse to learn."""
+    user_counts, item_counts = ratings.summary.counts
+    descending = np.sort(item_counts)[::-1]
+    enough = np.searchsorted(np.cumsum(descending), max(0.5, (size / len(ratings)) ** 0.25) * len(ratings))
+    items = item_counts >= descending[min(max(enough, 100), len(descending) - 1)]
+    users = np.random.default_rng([seed, 6]).random(len(user_counts)) < size / item_counts[items].sum()
+    parts = []
+    for batch in ratings.batches():
+        rows = np.flatnonzero(users.take(batch.user))
+        rows = rows[items.take(batch.item[rows])]
+        parts.append([column[rows] for column in batch])
+    user, item, value = map(np.concatenate, zip(*parts, strict=True))
+    user, item = ((np.cumsum(kept, dtype=np.int32) - 1)[own] for kept, own in ((users, user), (items, item)))
+    return Coo(user, item, value, (ratings.ids[0].take(users.nonzero()[0]), ratings.ids[1].take(items.nonzero()[0])))
+
+
+def penalty_multiple(ratings: Store, config: Config) -> float:
+    """Climb a ladder for as long as each rung is clearly better. Most real sets stay at 1."""
+    sample = dense_sample(ratings, min(max(len(ratings) // 4, SAMPLE[0]), SAMPLE[1]), config.seed)
+    if len(sample) < FEWEST:
+        return 1
+    train, held = sample.split(HELD_OUT, config.seed, "random")
+    shared = {"seed": config.seed, "biases": config.biases, "implicit": config.implicit}
+    short = Config(factors=min(config.factors, FACTORS), epochs=EPOCHS, backend="cpu", threads=1, **shared).resolved()
+    loop = Loop(train, short, {}, Clock())
+    loop.backend.watch("held", Triplets(held.user, held.item, held.value))
+    start = loop.export()
+
+    def error(multiple: float) -> float:
+        for rows, counts in zip(start, loop.job.counts, strict=True):
+            rows.state["reg"] = multiple * penalties(counts, short)
+        loop.backend.load(start)
+        loop.history = []
+        for _ in loop.epochs():
+            pass
+        return math.sqrt(loop.backend.score("held"))
+
+    clearly = 0.995 - 0.4 / math.sqrt(len(held))  # half a percent, and about two standard errors
+    best, lowest = 1.0, error(1)
+    for ladder in LADDERS:
+        for multiple in ladder:
+            if (found := error(multiple)) >= clearly * lowest:
+                break
+            best, lowest = multiple, found
+        if best != 1:
+            break
+    return best
+
+
+def resolve_for(ratings: Store, asked: Config) -> Config:
+    """`asked.resolved()`, with the default penalties fitted to these ratings. Giving reg turns that off."""
+    config = asked.resolved()
+    usual = config.loss == "squared" and config.optimizer != "sgd" and config.standardize
+    if asked.reg is not None or not usual or len(ratings) < FEWEST:
+        return config
+    multiple = penalty_multiple(ratings, config)
+    unset = [name for name in ("reg", "reg_count") if getattr(asked, name) is None]
+    return replace(config, **{name: round(getattr(config, name) * multiple, 6) for name in unset})
