@@ -85,7 +85,7 @@ class Config(Settings):
     factors: int = _setting(128, int, "Model", "Factors per user and per item.", 1, MAX_FACTORS)
     biases: bool = _setting(True, bool, "Model", "Learn a bias per user and per item.")
     standardize: bool = _setting(True, bool, "Model", "Train on ratings scaled to mean 0 and deviation 1.")
-    implicit: bool = _setting(None, bool, "Model", "Fix 16 of each item's factors by who rated it. Default: on from 48 factors, unless with sgd or softmax.")
+    implicit: bool = _setting(None, bool, "Model", "Fix 16 of each item's factors by who rated it. Default: on from 32 factors, unless with sgd or softmax.")
     loss: str = _setting("squared", str, "Model", "squared predicts ratings. softmax ranks clicks or purchases.", choices="squared softmax")
     negatives: int = _setting(128, int, "Model", "softmax: items sampled against each positive. 1 gives BPR.", 1, 4096)
     keep_seen: bool = _setting(True, bool, "Model", "Store each user's items, to leave them out of recommendations.")
@@ -109,8 +109,10 @@ class Config(Settings):
     interval: int = _setting(None, int, "Precision", "Epochs between checks. Default: 2 for mascot, 4 for switch.", 1, 1_000_000)
     first_check: int = _setting(5, int, "Precision", "Epochs before the first check, which sets the baseline.", 0, 1_000_000)
 
-    backend: str = _setting("auto", str, "Hardware", "Where to train. auto says what it chose.", choices="auto cpu cuda")
-    threads: int = _setting(None, int, "Hardware", "CPU threads. Default: all that this process may use.", 1, 1024)
+    backend: str = _setting("auto", str, "Hardware", "Where to train. auto says what it chose.", choices="auto cpu cuda ray")
+    threads: int = _setting(None, int, "Hardware", "CPU threads; with ray, of each worker. Default: all that this process may use, shared among the workers.", 1, 1024)
+    workers: int = _setting(None, int, "Hardware", "ray: worker processes. Default: 2.", 1, 512)
+    address: str = _setting(None, str, "Hardware", "ray: the cluster to join. Default: start one on this machine's loopback.")
     deterministic: bool = _setting(False, bool, "Hardware", "The same factors, bit for bit, on any number of threads.")
     # fmt: on
 
@@ -125,7 +127,8 @@ class Config(Settings):
         method = "softmax" if self.loss == "softmax" else self.optimizer
         defaults: dict[str, Any] = {
             **_DEFAULTS[method],
-            "implicit": method in ("rowwise", "adam") and self.factors >= 3 * IMPLICIT,
+            "implicit": method in ("rowwise", "adam") and self.factors >= 2 * IMPLICIT,
+            "workers": 2 if self.backend == "ray" else None,
             "rounding": "stochastic" if self.precision == "fp16" else "nearest",
             "threshold": 3 if self.precision == "switch" else 20,
             "interval": 4 if self.precision == "switch" else 2,
@@ -141,9 +144,9 @@ class Config(Settings):
 
 # Chosen on slices of the training files of real sets: see docs/training.md.
 _DEFAULTS = {
-    "rowwise": {"lr": 0.08, "reg": 0.021, "reg_count": 2.8, "init_std": 0.01},
+    "rowwise": {"lr": 0.08, "reg": 0.022, "reg_count": 2.8, "init_std": 0.01},
     "adam": {"lr": 0.01, "reg": 0.03, "reg_count": 2.8, "init_std": 0.01},
-    "sgd": {"lr": 0.02, "reg": 0.03, "reg_count": 2.5, "init_std": 0.03},
+    "sgd": {"lr": 0.04, "reg": 0.03, "reg_count": 2.5, "init_std": 0.03},
     "softmax": {"lr": 0.2, "reg": 0.04, "reg_count": 2.6, "init_std": 0.04},
 }
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 import mfrec
 from mfrec.config import Config
@@ -19,6 +20,7 @@ from mfrec.runtime.yamlfile import read_yaml
 ROOT = Path(__file__).parent.parent
 MFREC = [sys.executable, "-m", "mfrec"]
 PAPER = read_yaml(ROOT / "configs/mascot.yaml")
+ONE_CLUSTER = pytest.mark.xdist_group("ray")  # such tests run in one process, and so share its Ray cluster
 PLAIN = {"optimizer": "sgd", "biases": False, "standardize": False, "reg_count": 0, "reg": 0.05}
 
 

@@ -14,6 +14,11 @@ def open_backend(job: Job) -> Backend:
     config = job.config
     if config.backend == "cuda":
         return _open_cuda(job)
+    if config.backend == "ray":
+        require("ray", "ray", "--backend ray")
+        from mfrec.backends.ray.backend import RayBackend
+
+        return RayBackend(job)
     passed_over = ""
     large = len(job.ratings) * config.factors * config.epochs >= GPU_WORK
     if config.backend == "auto" and large and os.environ.get("TRITON_INTERPRET") != "1":

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from mfrec.config import ADAPTIVE, BASELINES, Config
-from mfrec.data.store import Scale, Store, Triplets
+from mfrec.data.store import Scale, Store
 from mfrec.errors import InputError
 
 HALF, WIDE, MIXED = 16, 32, 0  # how tables are stored
@@ -108,8 +108,8 @@ class Backend(Protocol):
     def promote(self, wide: tuple[np.ndarray, np.ndarray]) -> None:
         """Hold the groups that are true here in fp32 from now on."""
 
-    def watch(self, name: str, ratings: Triplets) -> None:
-        """Keep these ratings ready for `score`."""
+    def watch(self, name: str, ratings: Store) -> None:
+        """Keep these ratings, which have the job's indices, ready for `score`."""
 
     def score(self, name: str) -> float:
         """The sum of squared errors of the clipped predictions, in the user's units."""
@@ -121,7 +121,7 @@ class Backend(Protocol):
 
 # (setting, values): what the other settings must then be. Whatever is not listed goes together.
 SUPPORTED: dict[tuple[str, tuple[object, ...]], dict[str, tuple[object, ...]]] = {
-    ("backend", ("cuda",)): {"deterministic": (False,)},
+    ("backend", ("cuda", "ray")): {"deterministic": (False,)},
     ("optimizer", ("adam",)): {"backend": ("cpu",), "precision": ("fp32", "fp16")},
     ("loss", ("softmax",)): {
         "implicit": (False,),
@@ -161,5 +161,7 @@ def conflict(config: Config) -> str | None:
 
 
 def check_supported(config: Config) -> None:
+    if config.backend != "ray" and (config.workers or config.address):
+        raise InputError("--workers and --address need --backend ray.")
     if reason := conflict(config):
         raise InputError(reason)

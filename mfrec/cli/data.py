@@ -7,7 +7,7 @@ import typer
 import mfrec
 from mfrec.cli.options import Json, with_flags
 from mfrec.cli.output import check_out, note, print_facts
-from mfrec.config import Config, Reading
+from mfrec.config import Config, Reading, sort_settings
 
 
 @with_flags(Reading)
@@ -22,6 +22,29 @@ def inspect(
 
     is_model = len(paths) == 1 and looks_like_tensors(paths[0])
     print_facts((mfrec.load(paths[0]) if is_model else open_store(paths, Reading(**reading))).describe(), json)
+
+
+@with_flags(Config, Reading, only=["loss", *vars(Reading())])
+def prepare(
+    ratings: Annotated[
+        list[str], typer.Argument(metavar="RATINGS...", help="Files, a folder, or - for standard input.")
+    ],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
+    bands: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, max=1024, help="At least one for each Ray worker. Default: by size."),
+    ] = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Parse ratings once into a folder that every command opens at once, and that training streams from disk."""
+    from mfrec.data import prepare
+    from mfrec.data.ratings import need_for
+
+    config, reading = sort_settings(settings, Config, Reading)
+    prepared = prepare.prepare(ratings, out, reading, need_for(config.loss), bands)
+    note(f"Wrote {out}. Give it to any command in place of the files.")
+    print_facts(prepared.describe(), json)
 
 
 @with_flags(Config, only=["seed"])

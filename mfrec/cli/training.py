@@ -6,7 +6,16 @@ from typing import Annotated, Any
 import typer
 
 import mfrec
-from mfrec.cli.options import ConfigFile, Json, ModelPath, RatingsOrSample, RatingsPaths, merged, ratings_or_sample, with_flags
+from mfrec.cli.options import (
+    ConfigFile,
+    Json,
+    ModelPath,
+    RatingsOrSample,
+    RatingsPaths,
+    merged,
+    ratings_or_sample,
+    with_flags,
+)
 from mfrec.cli.output import check_out, note, print_facts
 from mfrec.cli.progress import follow
 from mfrec.config import UPDATE_SETTINGS, Config, Reading, Run, Study, sort_settings
@@ -48,7 +57,9 @@ def train(
 
         report_runs(", ".join(ratings or ["synthetic sample"]), result.get("folds", [result]), not ratings, report)
         note(f"Wrote the report to {report}.")
-    shown = {key: result.get(key) for name in ("rmse", "mae", "rmse_warm", "ndcg", "recall") for key in (name, f"{name}_std")}
+    shown = {
+        key: result.get(key) for name in ("rmse", "mae", "rmse_warm", "ndcg", "recall") for key in (name, f"{name}_std")
+    }
     if not folds:
         shown |= {f"test_{name}": count for name, count in result["test"].items() if result["test"]["ratings"]}
         shown |= {"updates_per_second": result["updates_per_second"], "seconds": result["seconds"]["total"]}

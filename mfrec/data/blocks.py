@@ -15,6 +15,7 @@ from mfrec.runtime.threads import cut, parallel
 
 RATING = np.dtype([("user", np.uint32), ("item", np.uint32), ("value", np.float32)])  # indices within the bands
 
+MOST_BANDS = 1024
 _TILE_BYTES = 720_000  # of item rows: what stays in a level 2 cache while users stream through it
 _SHORTEST_RUN = 12  # mean ratings of a user in a block; below this, fetching user rows costs more than tiles gain
 _SMALLEST_BLOCK = 12_000  # ratings that pay for handing a task to a thread
@@ -71,7 +72,7 @@ class Bands:
 
 
 class Blocks:
-    """Block (a, b) holds the ratings of user band a and item band b, in the order of training."""
+    """Block (a, b) holds the ratings of user band a and item band b."""
 
     on_disk = False
 
@@ -79,11 +80,20 @@ class Blocks:
         self.sides = sides
         self.ratings = ratings
         self.starts = starts
-        self.bands = len(sides[0])
-        self.sizes = np.diff(starts).reshape(self.bands, self.bands)
+        self.bands = len(sides[1])
+        self.sizes = np.diff(starts).reshape(-1, self.bands)
 
     def block(self, a: int, b: int) -> np.ndarray:
         return self.ratings[self.starts[a * self.bands + b] : self.starts[a * self.bands + b + 1]]
+
+    def in_order(self, a: int, b: int) -> np.ndarray:
+        """The block as training visits it. In memory it is kept that way."""
+        return self.block(a, b)
+
+    def of_users(self, bands: range) -> "Blocks":
+        """With the blocks of all other user bands empty."""
+        first, stop = self.starts[bands.start * self.bands], self.starts[bands.stop * self.bands]
+        return Blocks(self.sides, self.ratings[first:stop], self.starts.clip(first, stop) - first)
 
     def cells(self) -> list[tuple[int, int]]:
         return [(int(a), int(b)) for a, b in zip(*np.nonzero(self.sizes), strict=True)]
@@ -103,9 +113,9 @@ def deal_both(counts: tuple[np.ndarray, np.ndarray], bands: int, seed: int) -> t
 def sort_into_blocks(ratings: Triplets, sides: tuple[Bands, Bands], by_user: bool, threads: int) -> Blocks:
     """A stable counting sort by block and, if asked, by user within the block."""
     users, items = sides
-    bands = len(users)
+    bands = len(items)
     # Block (a, b) has the keys from firsts[a, b]: one for each user of band a, or one in all.
-    widths = np.diff(users.starts) if by_user else np.ones(bands, np.int64)
+    widths = np.diff(users.starts) if by_user else np.ones(len(users), np.int64)
     firsts = np.r_[0, np.cumsum(np.repeat(widths, bands))]
     segments = cut(len(ratings.value), max(200_000, -(-len(ratings.value) // min(threads, 4))))
     cursors = np.zeros((len(segments), firsts[-1] + 1), np.int64)

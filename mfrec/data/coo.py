@@ -17,7 +17,7 @@ from mfrec.runtime.host import check_memory
 from mfrec.runtime.threads import cut
 
 if TYPE_CHECKING:
-    from mfrec.data.blocks import Blocks, Plan
+    from mfrec.data.blocks import Bands, Blocks, Plan
 
 _SPOILT_IDS = [
     (b"E+", r"^\d([.,]\d+)?E\+\d+$", "looks rounded by a spreadsheet, so that ids may have merged"),
@@ -51,6 +51,13 @@ class Coo(Store):
         if plan not in layouts:
             layouts[plan] = lay_out(Triplets(self.user, self.item, self.value), self.summary.counts, plan)
         return layouts[plan]
+
+    def in_bands(self, sides: tuple["Bands", "Bands"], threads: int) -> "Blocks":
+        from mfrec.data.blocks import sort_into_blocks
+
+        # By user saves fetching rows, but takes a counter for each user in each block.
+        by_user = len(sides[0].rows) * len(sides[1]) < 2 * len(self)
+        return sort_into_blocks(Triplets(self.user, self.item, self.value), sides, by_user, threads)
 
     def keeping_layouts(self) -> "Coo":
         """The same ratings for many runs, which lay them out only once."""
@@ -100,17 +107,18 @@ def gather(batches: Iterable[Batch], duplicates: str | None, threads: int, sourc
             column.resize(size, refcheck=False)  # the allocator moves pages; nothing is held twice
             column[start:] = part
     pa.default_memory_pool().release_unused()
-    if not len(columns["value"]):
-        raise InputError(f"There are no ratings in {source}.")
     ids = numbering.ids[0], numbering.ids[1]
-    warn_of_misreading(ids, float(columns["value"].min()), source)
+    check_contents(ids, float(columns["value"].min(initial=np.inf)), source)
     if duplicates == "latest" and no_times:
         raise InputError(f"--duplicates latest needs timestamps. {no_times}")
     repeats = resolve_repeats(columns, ids, duplicates) if duplicates else 0
     return Coo(columns["user"], columns["item"], columns["value"], ids, no_times or columns["time"], repeats)
 
 
-def warn_of_misreading(ids: tuple[IdMap, IdMap], lowest: float, source: str) -> None:
+def check_contents(ids: tuple[IdMap, IdMap], lowest: float, source: str) -> None:
+    """Refuse an empty set, and warn of one that looks misread."""
+    if not len(ids[0]):
+        raise InputError(f"There are no ratings in {source}.")
     if lowest > 1e8:
         advice = "Choose the right column with --columns."
         warn(f"The ratings in {source} look like timestamps (the least is {lowest:.0f}). {advice}")

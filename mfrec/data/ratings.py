@@ -1,5 +1,6 @@
 """The public face of a set of ratings."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,7 +65,7 @@ class Ratings:
         return cls(gather([parse_batch(columns)], Reading(duplicates=duplicates).duplicates, 1, "the arrays"))
 
     def split(self, share: float = 0.1, *, seed: int = 0, by: str = "random") -> tuple["Ratings", "Ratings"]:
-        """(train, test), with `share` of the ratings in test: at random, the newest ("time"), or each user's ("last")."""
+        """(train, test), with `share` in test: chosen at random, the newest ("time"), or each user's ("last")."""
         run = Run(holdout=share, split=by)
         train, test = self._store.split(run.holdout, Config(seed=seed).seed, run.split)
         return Ratings(train), Ratings(test)
@@ -89,7 +90,7 @@ def read_ratings(
     duplicates: str = "last",
     loss: str = "squared",
 ) -> Ratings:
-    """Read a file, a list of files, a folder, or "-" for standard input. The options are the command line's.
+    """Read a file, a list of files, a folder, a prepared folder, or "-" for standard input. Options are the flags'.
 
     For loss="softmax", a file needs no rating column.
     """
@@ -111,7 +112,14 @@ def open_store(
     """The store behind Ratings, or read from paths. Pairs to predict keep their repeats."""
     if isinstance(source, Ratings):
         return source._store
+    paths = source if isinstance(source, list | tuple) else [source]
+    if any(isinstance(path, str | os.PathLike) and os.path.isdir(path) for path in paths):
+        from mfrec.data.prepared import is_prepared, open_prepared
+
+        if any(map(is_prepared, paths)):
+            if len(paths) > 1:
+                raise InputError("A prepared folder is read alone. Prepare all the files together.")
+            return open_prepared(paths[0])
     threads = threads or cpu_count()
     batches = read_batches(source, reading, need, times or reading.duplicates == "latest", threads)
-    name = ", ".join(map(str, source)) if isinstance(source, list | tuple) else str(source)
-    return gather(batches, None if need is Need.PAIRS else reading.duplicates, threads, name)
+    return gather(batches, None if need is Need.PAIRS else reading.duplicates, threads, ", ".join(map(str, paths)))

@@ -77,3 +77,12 @@ def select(source: Array, held: int, seed: int, want_held: bool, block: Array) -
         block[np.uint64(size)] = source[n]
         held -= hold
         size += hold == want_held
+
+
+@kernel
+def within(block: Array, users: int, items: int) -> bool:
+    """Whether every rating has rows in bands of these sizes, and a finite value."""
+    fine = True
+    for n in range(len(block)):
+        fine &= (block[n].user < users) & (block[n].item < items) & (abs(block[n].value) < np.inf)
+    return fine

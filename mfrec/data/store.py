@@ -12,7 +12,7 @@ from mfrec.data.ids import IdMap
 from mfrec.errors import InputError
 
 if TYPE_CHECKING:
-    from mfrec.data.blocks import Blocks, Plan
+    from mfrec.data.blocks import Bands, Blocks, Plan
     from mfrec.data.coo import Coo
 
 
@@ -56,6 +56,10 @@ class Store(ABC):
     @abstractmethod
     def blocks(self, plan: "Plan") -> "Blocks":
         """The ratings laid out for training."""
+
+    @abstractmethod
+    def in_bands(self, sides: tuple["Bands", "Bands"], threads: int) -> "Blocks":
+        """The ratings in the bands of other ratings with the same indices, in any order."""
 
     @abstractmethod
     def split(self, share: float, seed: int, by: str) -> tuple["Store", "Store"]: ...

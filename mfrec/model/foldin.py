@@ -43,9 +43,7 @@ def fold_in(weights: Weights, config: dict[str, Any], ratings: Store) -> Weights
     known = item < len(items.ids)
     if not known.all():
         example = coo.ids[1].names[coo.item[~known][0]].as_py()
-        warn(
-            f"{np.count_nonzero(~known):,} of {len(coo):,} ratings are of items that the model does not know, such as {example!r}."
-        )
+        warn(f"{(~known).sum():,} of {len(coo):,} ratings are of items unknown to the model, such as {example!r}.")
     present, user = np.unique(coo.user[known], return_inverse=True)
     by_user = Seen.from_pairs(user, np.flatnonzero(known), len(present))
     table, biased = items.factors.astype(np.float32, copy=False), bool(config["biases"])

@@ -44,6 +44,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
             file.chmod((target if target.is_file() else staging).stat().st_mode & 0o666)
             with file.open("rb") as written:
                 os.fsync(written.fileno())
+        if temporary.is_dir() and target.is_dir():  # a folder cannot be renamed over a full one
+            target.rename(staging / f"{target.name}.old")
         temporary.replace(target)
     except OSError as error:
         raise MfrecError(f"Cannot write {path}: {error.strerror or error}. Nothing was replaced.") from None

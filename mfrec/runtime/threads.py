@@ -57,6 +57,11 @@ def cut(count: int, most: int) -> list[slice]:
     return [slice(*edges) for edges in pairwise(count * n // pieces for n in range(pieces + 1))] if count else []
 
 
+def share_out(count: int, takers: int) -> list[range]:
+    """One run of range(count) for each taker, as equal as can be."""
+    return [range(count * n // takers, count * (n + 1) // takers) for n in range(takers)]
+
+
 @functools.cache
 def _blas() -> Any:
     from threadpoolctl import ThreadpoolController

@@ -42,7 +42,11 @@ def _open(data: DataSet, need: Need) -> tuple[Ratings, Ratings, str]:
         train, test = store, open_store(data.run.test, data.reading, need)
     else:
         train, test = store.split(data.run.holdout, 0, data.run.split)
-    return Ratings(train), Ratings(test), hashlib.sha256((train.fingerprint + test.fingerprint).encode()).hexdigest()[:16]
+    return (
+        Ratings(train),
+        Ratings(test),
+        hashlib.sha256((train.fingerprint + test.fingerprint).encode()).hexdigest()[:16],
+    )
 
 
 def _finished(path: Path) -> Result | None:

@@ -54,7 +54,7 @@ def _curves(figure: Figure, variants: Variants, keys: list[str], by_time: bool) 
     if len(variants) > 1:  # the first epochs would hide the differences at the end
         low, high = min(y.min() for y in curves), max(y[len(y) // 6 :].max() for y in curves)
         axes.set_ylim(low - 0.06 * (high - low) - 1e-9, high + 0.1 * (high - low) + 1e-9)
-    totals = [line.get_xdata()[-1] for line in lines]
+    totals = [np.max(line.get_xdata()) for line in lines]
     if by_time and max(totals) > 5 * min(totals):
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")
@@ -96,7 +96,9 @@ def _promotions(figure: Figure, variants: Variants) -> None:
             wide = promotion_map(runs[0]["history"], side)
             extent = (0.5, wide.shape[1] + 0.5, -0.5, len(wide) - 0.5)
             colors = ListedColormap([_HALF, _WIDE])
-            axes.imshow(wide, colors, vmin=0, vmax=1, aspect="auto", interpolation="none", origin="lower", extent=extent)
+            axes.imshow(
+                wide, colors, vmin=0, vmax=1, aspect="auto", interpolation="none", origin="lower", extent=extent
+            )
             axes.set(title=f"{_label(name)}: {side}", xlabel="epoch", ylabel="group")
             axes.locator_params(integer=True, min_n_ticks=1)
     figure.legend([Patch(color=_HALF), Patch(color=_WIDE)], ["fp16", "fp32"], loc="outside right upper", frameon=False)

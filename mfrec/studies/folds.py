@@ -19,7 +19,9 @@ def fold_reports(ratings: Ratings | Paths, folds: int, settings: dict[str, Any])
     """One run for each fold. Every rating is tested on exactly once."""
     config, reading, run = sort_settings(settings, Config, Reading, Run)
     if run.test is not None or run.holdout or run.checkpoint or run.split != "random":
-        raise InputError("--folds makes its own random splits, and takes no --test, --holdout, --split or --checkpoint.")
+        raise InputError(
+            "--folds makes its own random splits, and takes no --test, --holdout, --split or --checkpoint."
+        )
     coo = open_store(ratings, reading, need_for(config.loss), threads=config.threads).in_memory()
     if folds > len(coo):
         raise InputError(f"{len(coo)} rating(s) cannot make {folds} folds.")

@@ -125,7 +125,9 @@ class Tuner:
                 study.tell(trial, score := statistics.fmean(scores))
                 if score < best:
                     best = score
-                    tell(f"trial {number + 1}: validation {self.metric} {abs(score):.4f}{'' if number else ' (default)'}")
+                    tell(
+                        f"trial {number + 1}: validation {self.metric} {abs(score):.4f}{'' if number else ' (default)'}"
+                    )
         ended = [trial for trial in study.trials if trial.state.is_finished()]
         return ended, sorted((t for t in ended if t.state.name == "COMPLETE"), key=lambda trial: trial.value)
 

@@ -52,7 +52,7 @@ class Checkpoint(NamedTuple):
             if name not in _MAY_CHANGE and value not in (self.asked[name], getattr(self.config, name)):
                 now = "the default" if value is None else value
                 raise InputError(f"{path} was made with {name} {getattr(self.config, name)}, not {now}. {advice}")
-        return Config(**asdict(self.config) | {name: given[name] for name in _MAY_CHANGE if name in given})
+        return Config(**asdict(self.config) | {name: given[name] for name in _MAY_CHANGE}).resolved()
 
     def state_for(self, path: PathLike, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
         """The last state, once it is sure to fit the job: kernels do not check bounds."""

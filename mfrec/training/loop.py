@@ -10,7 +10,8 @@ import numpy as np
 from mfrec.backends import open_backend
 from mfrec.backends.base import RATE_DECAY, Backend, Epoch, Job, Outcome, State
 from mfrec.config import Config
-from mfrec.data.store import Scale, Store, Triplets
+from mfrec.data.coo import Coo
+from mfrec.data.store import Scale, Store
 from mfrec.errors import DivergenceError
 from mfrec.model.file import all_finite
 from mfrec.precision.policies import policy_for
@@ -140,9 +141,10 @@ class Loop:
         return state
 
 
-def _in_indices_of(train: Store, other: Store) -> Triplets:
+def _in_indices_of(train: Store, other: Store) -> Store:
+    """Unknown ids get the index of the spare row."""
+    if other.ids == train.ids:
+        return other
     coo = other.in_memory()
-    if coo.ids == train.ids:
-        return Triplets(coo.user, coo.item, coo.value)
     users, items = (ours.find(theirs.names) for ours, theirs in zip(train.ids, coo.ids, strict=True))
-    return Triplets(users.take(coo.user), items.take(coo.item), coo.value)
+    return Coo(users.take(coo.user), items.take(coo.item), coo.value, train.ids)

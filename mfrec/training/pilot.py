@@ -7,7 +7,7 @@ import numpy as np
 
 from mfrec.config import Config
 from mfrec.data.coo import Coo
-from mfrec.data.store import Store, Triplets
+from mfrec.data.store import Store
 from mfrec.training.clock import Clock
 from mfrec.training.initial import penalties
 from mfrec.training.loop import Loop
@@ -46,7 +46,7 @@ def penalty_multiple(ratings: Store, config: Config) -> float:
     shared = {"seed": config.seed, "biases": config.biases, "implicit": config.implicit}
     short = Config(factors=min(config.factors, FACTORS), epochs=EPOCHS, backend="cpu", threads=1, **shared).resolved()
     loop = Loop(train, short, {}, Clock())
-    loop.backend.watch("held", Triplets(held.user, held.item, held.value))
+    loop.backend.watch("held", held)
     start = loop.export()
 
     def error(multiple: float) -> float:

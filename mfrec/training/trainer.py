@@ -60,7 +60,8 @@ class Trainer:
                 self._train, self._held["validation"] = self._train.split(
                     VALIDATION_SHARE, self._asked.seed + 1, self._run.split
                 )
-            asked = replace(self._asked, threads=threads)
+            shared = max(1, threads // (self._asked.resolved().workers or 1))
+            asked = replace(self._asked, threads=self._asked.threads or shared)
             check_fits(self._train, asked)
             if self._run.resume and os.path.exists(self._run.checkpoint):
                 self._loop = self._resume(asked)

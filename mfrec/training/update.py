@@ -34,9 +34,7 @@ def update(model: Model, ratings: Ratings | Paths, **settings: Any) -> Model:
     fixed["implicit"] = False  # a new item has no fixed factors, so it learns them all
     fixed |= {"lr": None} if model.config["optimizer"] != "rowwise" else {}
     given = {key: value for key, value in settings.items() if value is not None}
-    config, reading = sort_settings(
-        model.config | {k: v for k, v in fixed.items() if k in vars(Config())} | given, Config, Reading
-    )
+    config, reading = sort_settings(model.config | fixed | given, Config, Reading)
     config = config.resolved()
     check_supported(config)
     coo = open_store(ratings, reading, need_for(config.loss), threads=config.threads).in_memory()

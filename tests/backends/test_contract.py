@@ -9,10 +9,10 @@ from mfrec.backends import open_backend
 from mfrec.backends.base import Epoch, error_limit
 from mfrec.data.coo import Coo
 from tests.backends.harness import RUNNERS, disjoint_ratings, open_loop, random_ratings
-from tests.helpers import PLAIN
+from tests.helpers import ONE_CLUSTER, PLAIN
 from tests.reference import Reference, update
 
-pytestmark = pytest.mark.parametrize("name", ["cpu", "cuda"])
+pytestmark = pytest.mark.parametrize("name", ["cpu", "cuda", pytest.param("ray", marks=ONE_CLUSTER)])
 MODELS = pytest.mark.parametrize("model", [{}, PLAIN], ids=["default", "plain"])
 
 

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,14 @@ from mfrec.backends.cpu import schedule, simd
 from mfrec.backends.cpu.reductions import error_kernel, sum_kernel
 from mfrec.backends.cpu.schedule import Cell, Task
 from mfrec.backends.cpu.sgd import Step, Variant, set_steps, sgd_kernel
-from mfrec.backends.cpu.tables import Band
+from mfrec.backends.cpu.tables import Band, promoted
 from mfrec.config import BASELINES, IMPLICIT, Config
 from mfrec.data.blocks import Blocks
 from mfrec.data.store import Scale
 from mfrec.errors import InputError
 from mfrec.runtime.threads import parallel
 
-Bands = Mapping[int, Band]
+Bands = dict[int, Band]
 
 
 class Engine:
@@ -90,7 +89,7 @@ class Engine:
         no_sums = (np.empty(0, f32),) * 2
 
         def run(task: Task) -> tuple[float, Any, float]:
-            ratings = self.blocks.block(*task.cell)[task.rows]
+            ratings = self.blocks.in_order(*task.cell)[task.rows]
             step = common._replace(noise=salt + task.start * 0x9E3779B1 % 2**62, position=common.position + task.start)
             bands = users[task.cell[0]], items[task.cell[1]]
             if not epoch.sample:
@@ -119,23 +118,29 @@ class Engine:
         seconds = sum(result[2] for result in results) / threads + time.perf_counter() - start
         return Outcome(loss, (gradients[0][:, kept], gradients[1][:, kept]), seconds)
 
-    def sums(self, side: int, other: np.ndarray, weight: float) -> np.ndarray:
-        """As Backend.sums. A thread takes whole bands of `side`, so the result does not depend on the threads."""
+    def promote(self, bands: Bands, wide: np.ndarray) -> None:
+        """Band by band and in place, so that the tables are never held twice."""
+
+        def widen(n: int) -> None:
+            bands[n] = promoted(bands[n], wide, self.width)
+
+        parallel(widen, list(bands), self.config.threads)
+
+    def sums(self, side: int, other: np.ndarray, weight: float) -> dict[int, np.ndarray]:
+        """As Backend.sums, for each band with ratings. A thread takes whole bands, so threads change no result."""
         blocks, columns = self.blocks, other.shape[1]
-        kernel = sum_kernel(columns)
-        own, others = blocks.sides[side], blocks.sides[1 - side]
-        sources = [other.take(others[band], 0).ravel() for band in range(blocks.bands)]
-        result = np.zeros((len(own.rows), columns), np.float32)
+        kernel, sizes = sum_kernel(columns), blocks.sizes.T if side else blocks.sizes
+        sources = {n: other.take(blocks.sides[1 - side][n], 0).ravel() for n in np.flatnonzero(sizes.any(0)).tolist()}
 
-        def add_up(band: int) -> None:
-            sums = np.zeros(len(own[band]) * columns, np.float32)
-            for n, source in enumerate(sources):
-                if blocks.sizes[cell := (n, band) if side else (band, n)]:
-                    kernel(blocks.block(*cell), side, source, self.scale.mean, weight / self.scale.unit, sums)
-            result[own[band]] = sums.reshape(-1, columns)
+        def add_up(band: int) -> np.ndarray:
+            sums = np.zeros(len(blocks.sides[side][band]) * columns, np.float32)
+            for n in np.flatnonzero(sizes[band]).tolist():
+                block = blocks.block(*((n, band) if side else (band, n)))
+                kernel(block, side, sources[n], self.scale.mean, weight / self.scale.unit, sums)
+            return sums.reshape(-1, columns)
 
-        parallel(add_up, range(blocks.bands), self._threads(self._ratings, 8 + columns))
-        return result
+        bands = np.flatnonzero(sizes.any(1)).tolist()
+        return dict(zip(bands, parallel(add_up, bands, self._threads(self._ratings, 8)), strict=True))
 
     def score(self, held_out: Blocks, users: Bands, items: Bands) -> float:
         kernel = error_kernel(self.width, self.storage)
@@ -143,4 +148,5 @@ class Engine:
         def errors(cell: Cell) -> float:
             return kernel(held_out.block(*cell), users[cell[0]], items[cell[1]], self.scale)
 
-        return sum(parallel(errors, held_out.cells(), self._threads(int(held_out.sizes.sum()), self.width // 4)))
+        cells = [cell for cell in held_out.cells() if cell[1] in items]
+        return sum(parallel(errors, cells, self._threads(int(held_out.sizes.sum()), self.width // 4)))

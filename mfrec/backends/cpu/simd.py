@@ -230,7 +230,9 @@ def nearest_integer(builder: Any, row: Any) -> Any:
 def reciprocal_root(builder: Any, row: Any) -> Any:
     """1 / sqrt of positive values. These flags let LLVM use the processor's estimate and one Newton step."""
     loose = ("afn", "arcp", "contract", "ninf", "nsz")
-    return builder.fdiv(_constant(_F32, [1.0] * row.type.count), _lanewise(builder, "sqrt", row, flags=loose), flags=loose)
+    return builder.fdiv(
+        _constant(_F32, [1.0] * row.type.count), _lanewise(builder, "sqrt", row, flags=loose), flags=loose
+    )
 
 
 @_gives_scalar

@@ -1,13 +1,16 @@
 """How the CPU backend holds factors: band by band, each row padded to the vector width, in fp16 or fp32."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mfrec.backends.base import HALF, MIXED, ROW, WIDE, Rows, padded
+from mfrec.backends.base import HALF, MIXED, ROW, WIDE, Job, Rows, State, padded, storage_of
 from mfrec.backends.cpu import simd
+from mfrec.config import Config
 from mfrec.runtime.jit import inline, kernel
+from mfrec.runtime.threads import parallel
 
 # ROW, and what `set_steps` derives from it for an epoch: the step, 1 - step * reg, and the bias's share of that loss.
 STATE = np.dtype([*ROW.descr, ("lr", np.float32), ("keep", np.float32), ("bias_loss", np.float32)])
@@ -77,6 +80,39 @@ def unpack(band: Band, storage: int, side: Rows, rows: np.ndarray) -> None:
         side.state[field][rows] = band.state[field]
     if len(band.moments):
         side.moments[rows] = band.moments.reshape(len(rows), 2, -1)[..., :factors]
+
+
+def pack_bands(values: Rows, job: Job, side: int, members: Mapping[int, np.ndarray]) -> dict[int, Band]:
+    def pack_one(n: int) -> Band:
+        return pack(values, job.groups[side], members[n], storage_of(job.config))
+
+    return dict(zip(members, parallel(pack_one, list(members), job.config.threads), strict=True))
+
+
+def unpack_bands(bands: tuple[Mapping[int, Band], Mapping[int, Band]], sides: Any, config: Config) -> State:
+    storage = storage_of(config)
+    half = not any(wide_rows(band, storage).any() for side in bands for band in side.values())
+
+    def gather(side: int) -> Rows:
+        count = len(sides[side].rows)
+        moments = np.empty((count, 2 * (config.optimizer == "adam"), config.factors), np.float32)
+        factors = np.empty((count, config.factors), np.float16 if half else np.float32)
+        rows = Rows(factors, np.empty(count, ROW), np.empty(count, bool), moments)
+        parallel(lambda n: unpack(bands[side][n], storage, rows, sides[side][n]), list(bands[side]), config.threads)
+        return rows
+
+    return gather(0), gather(1)
+
+
+def factor_bytes(bands: Mapping[int, Band]) -> int:
+    return sum(band.factors.nbytes for band in bands.values())
+
+
+def copied(band: Band) -> Band:
+    parts = [aligned(len(part), part.dtype) for part in band]
+    for target, part in zip(parts, band, strict=True):
+        target.view(np.uint8)[:] = part.view(np.uint8)
+    return Band(*parts)
 
 
 def promoted(band: Band, wide_groups: np.ndarray, width: int) -> Band:

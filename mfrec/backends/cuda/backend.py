@@ -23,7 +23,7 @@ from mfrec.backends.base import (
 from mfrec.backends.cuda import kernel
 from mfrec.backends.cuda.table import Table
 from mfrec.config import IMPLICIT, Config
-from mfrec.data.store import Triplets
+from mfrec.data.store import Store, Triplets
 from mfrec.errors import InputError
 from mfrec.runtime.host import size_text
 from mfrec.runtime.threads import cut
@@ -179,8 +179,8 @@ class CudaBackend:
         for table, groups in zip(self.tables, wide, strict=True):
             table.promote(groups)
 
-    def watch(self, name: str, ratings: Triplets) -> None:
-        self._watched[name] = self._upload([ratings])
+    def watch(self, name: str, ratings: Store) -> None:
+        self._watched[name] = self._upload(ratings.batches())
 
     def score(self, name: str) -> float:
         (users, items), (user, item, value), scale = self.tables, self._watched[name], self.job.scale

@@ -1,0 +1,45 @@
+"""One Ray actor: some bands of users, their blocks, and the CPU backend's engine."""
+
+import numpy as np
+
+from mfrec.backends.base import Epoch, Outcome
+from mfrec.backends.cpu import tables
+from mfrec.backends.cpu.engine import Bands, Engine
+from mfrec.config import Config
+from mfrec.data.blocks import Blocks
+from mfrec.data.store import Scale
+
+
+def _own(bands: Bands) -> Bands:
+    """What comes from the object store is read-only, and stays as it was: that is what a snapshot relies on."""
+    return {n: tables.copied(band) for n, band in bands.items()}
+
+
+class Worker:
+    def __init__(self, config: Config, scale: Scale, blocks: Blocks, group_counts: tuple[int, int]) -> None:
+        self.engine = Engine(config, scale, blocks, group_counts)
+        self.users: Bands = {}
+
+    def sums(self, side: int, other: np.ndarray, weight: float) -> dict[int, np.ndarray]:
+        return self.engine.sums(side, other, weight)
+
+    def load(self, users: Bands) -> None:
+        self.users = _own(users)
+
+    def snapshot(self) -> Bands:
+        return self.users
+
+    def sweep(self, items: Bands, epoch: Epoch) -> tuple[Bands, Outcome]:
+        items = _own(items)
+        return items, self.engine.sweep(self.users, items, epoch)
+
+    def promote_users(self, wide: np.ndarray) -> int:
+        self.engine.promote(self.users, wide)
+        return tables.factor_bytes(self.users)
+
+    def promote(self, items: Bands, wide: np.ndarray) -> tuple[Bands, int]:
+        self.engine.promote(items := _own(items), wide)
+        return items, tables.factor_bytes(items)
+
+    def score(self, held_out: Blocks, items: Bands) -> float:
+        return self.engine.score(held_out, self.users, items)

@@ -1,0 +1,139 @@
+"""Making a prepared folder. Memory holds the ids and one part of the ratings; Arrow spills the rest."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import dataset
+
+from mfrec.config import Reading
+from mfrec.data import sorting
+from mfrec.data.batch import Batch, Numbering
+from mfrec.data.blocks import MOST_BANDS, Bands, Blocks, block_seed, deal_both, fastest_bands, sort_into_blocks
+from mfrec.data.columns import Need
+from mfrec.data.coo import check_contents
+from mfrec.data.ids import IdMap, to_arrow, to_numpy
+from mfrec.data.prepared import INDEX, RATINGS, DiskBlocks, Prepared, is_prepared, open_prepared, write_index
+from mfrec.data.readers import Paths, read_batches
+from mfrec.data.repeats import resolve_repeats
+from mfrec.data.store import Triplets
+from mfrec.errors import InputError
+from mfrec.runtime.files import PathLike, replacing
+from mfrec.runtime.host import cpu_count
+
+PART = 6_000_000  # ratings that are sorted at a time
+_ROW_BYTES, _THREADS = 512, 8  # what the bands are chosen for: 128 factors in fp32, on an ordinary machine
+_TYPES = {"user": np.int32, "item": np.int32, "value": np.float32, "time": np.float64}
+
+
+class Spilled(NamedTuple):
+    ids: tuple[IdMap, IdMap]
+    counts: tuple[np.ndarray, np.ndarray]  # repeats included
+    schema: pa.Schema
+
+
+def _spill(batches: Iterable[Batch], path: Path, times: bool, name: str) -> Spilled:
+    """Number the ids, and write the ratings in the order of the files."""
+    schema = pa.schema([(column, pa.from_numpy_dtype(dtype)) for column, dtype in _TYPES.items()][: 3 + times])
+    numbering, counts, lowest = Numbering(cpu_count()), [np.zeros(0, np.int64)] * 2, np.inf
+    with pa.ipc.new_stream(str(path), schema) as writer:
+        for batch in numbering.renumber(batch for batch in batches if len(batch.value)):
+            if times and isinstance(batch.time, str):
+                raise InputError(f"--duplicates latest needs timestamps. {batch.time}")
+            columns = [batch.user.codes, batch.item.codes, batch.value, batch.time][: 3 + times]
+            writer.write_batch(pa.record_batch([to_arrow(np.asarray(column)) for column in columns], schema=schema))
+            for side, ids in enumerate(numbering.ids):
+                if len(counts[side]) < len(ids):
+                    counts[side] = np.pad(counts[side], (0, len(ids) - len(counts[side])))
+                np.add.at(counts[side], columns[side], 1)
+            lowest = min(lowest, float(batch.value.min()))
+    check_contents((numbering.ids[0], numbering.ids[1]), lowest, name)
+    return Spilled((numbering.ids[0], numbering.ids[1]), (counts[0], counts[1]), schema)
+
+
+def _partition(path: Path, spilled: Spilled, sides: tuple[Bands, Bands], folder: Path) -> Iterator[tuple[int, Path]]:
+    """Cut the spill into parts of consecutive blocks, keeping the order within each. Gives (user band, folder)."""
+    bands = len(sides[0])
+    per_band = min(bands, -(-int(spilled.counts[0].sum()) // (bands * PART)))
+    of_user = (sides[0].places[:, 0] * per_band).astype(np.int32)
+    of_item = (sides[1].places[:, 0] * per_band // bands).astype(np.int32)
+    schema = spilled.schema.append(pa.field("part", pa.int32()))
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        with pa.OSFile(str(path)) as file:
+            for batch in pa.ipc.open_stream(file):
+                part = of_user.take(to_numpy(batch["user"], np.int32)) + of_item.take(to_numpy(batch["item"], np.int32))
+                yield pa.record_batch([*batch.columns, to_arrow(part)], schema=schema)
+
+    dataset.write_dataset(
+        batches(),
+        folder,
+        schema=schema,
+        format="ipc",
+        partitioning=["part"],
+        basename_template="{i}",
+        preserve_order=True,
+        use_threads=False,
+        max_partitions=MOST_BANDS**2,
+        max_open_files=200,
+    )
+    path.unlink()
+    return ((part // per_band, folder / str(part)) for part in sorted(map(int, os.listdir(folder))))
+
+
+def _read_part(folder: Path) -> dict[str, np.ndarray]:
+    files = sorted(folder.iterdir(), key=lambda file: int(file.name))
+    table = pa.concat_tables(pa.ipc.open_file(pa.py_buffer(file.read_bytes())).read_all() for file in files)
+    shutil.rmtree(folder)
+    return {
+        name: np.concatenate([to_numpy(chunk, _TYPES[name]) for chunk in table[name].chunks])
+        for name in table.column_names
+    }
+
+
+def _arrange(columns: dict[str, np.ndarray], a: int, sides: tuple[Bands, Bands]) -> Blocks:
+    """Ratings of user band `a` as one row of blocks."""
+    size = len(sides[0][a])
+    alone = Bands(np.arange(size, dtype=np.int32), np.array([0, size]))
+    local = Triplets(sides[0].places[columns["user"], 1].view(np.int32), columns["item"], columns["value"])
+    blocks = sort_into_blocks(local, (alone, sides[1]), True, cpu_count())
+    for _, b in blocks.cells():
+        sorting.shuffle(blocks.block(0, b), True, block_seed(0, a, b))
+    return blocks
+
+
+def _check_target(folder: Path, sources: Paths) -> None:
+    if any(map(is_prepared, sources if isinstance(sources, list | tuple) else [sources])):
+        raise InputError("These ratings are prepared already. Give the files that they came from.")
+    if folder.exists() and (not folder.is_dir() or set(os.listdir(folder)) - {INDEX, RATINGS}):
+        raise InputError(f"{folder} exists and holds something other than prepared ratings. Give a new folder.")
+    if not os.access(folder.resolve().parent, os.W_OK):
+        raise InputError(f"Cannot write {folder}: the folder above it is missing or read-only.")
+
+
+def prepare(sources: Paths, folder: PathLike, reading: Reading, need: Need, bands: int | None = None) -> Prepared:
+    _check_target(Path(folder), sources)
+    name = ", ".join(map(str, sources)) if isinstance(sources, list | tuple) else str(sources)
+    times = reading.duplicates == "latest"
+    with replacing(folder) as target:
+        target.mkdir()
+        spill, parts = (target.with_name(f"{target.name}.{role}") for role in ("spill", "parts"))
+        spilled = _spill(read_batches(sources, reading, need, times, cpu_count()), spill, times, name)
+        # A multiple of 4 can be shared evenly among the usual small numbers of workers.
+        bands = bands or -(-fastest_bands(spilled.counts, _ROW_BYTES, _THREADS) // 4) * 4
+        sides = deal_both(spilled.counts, bands, 0)
+        sizes, repeats = np.zeros((bands, bands), np.int64), 0
+        with (target / RATINGS).open("wb") as file:
+            for a, part in _partition(spill, spilled, sides, parts):
+                columns = _read_part(part)
+                repeats += resolve_repeats(columns, spilled.ids, reading.duplicates)
+                blocks = _arrange(columns, a, sides)
+                file.write(blocks.ratings.view(np.uint8).data)
+                sizes[a] += blocks.sizes[0]
+        stored = DiskBlocks(sides, target / RATINGS, np.r_[0, np.cumsum(sizes)])
+        write_index(target, Prepared(spilled.ids, repeats, stored))
+    return open_prepared(folder)

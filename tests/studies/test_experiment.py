@@ -1,0 +1,130 @@
+import csv
+import json
+import xml.etree.ElementTree as xml
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from mfrec.studies import experiment
+from mfrec.studies.figures import promotion_map
+from mfrec.studies.plan import read_plan
+from tests.helpers import ROOT
+
+PLAN = """
+data: [{name: mine, ratings: r.csv}]
+settings: {factors: 8, epochs: 4, reg: 0.05}
+variants:
+  plain: {}
+  mixed: {precision: mascot, first_check: 0, interval: 1, groups: 4, threshold: [0, 1e9]}
+seeds: [0, 1]
+"""
+
+
+@pytest.fixture
+def run(cli, write):
+    cli("synth", "--ratings", 3000, "--out", "r.csv")
+    return lambda plan, *more, status=0: cli("experiment", write(plan, "e.yaml"), *more, "--out", "out", status=status)
+
+
+def rows(name):
+    return list(csv.DictReader(Path("out", f"{name}.csv").read_text().splitlines()))
+
+
+def tags(path):
+    found = []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
+    parser.feed(Path(path).read_text())
+    return found
+
+
+def test_every_run_has_a_row_that_says_how_to_repeat_it(run):
+    run(PLAN)
+    results = rows("results")
+    assert [row["variant"] for row in results] == ["plain", "mixed, threshold 0", "mixed, threshold 1e9"] * 2
+    assert [json.loads(row["config"])["seed"] for row in results] == [0, 0, 0, 1, 1, 1]
+    assert [float(row["fp32_share"]) for row in rows("summary")] == [1, 1, 0]
+    assert "numba" in json.loads(results[0]["versions"]) and json.loads(results[0]["hardware"])["cores"] > 0
+    assert len({row["data_hash"] for row in results}) == 1 and len(rows("epochs")) == 24
+    images = [attributes["src"] for tag, attributes in tags("out/report.html") if tag == "img"]
+    assert len(images) == len(list(Path("out/figures").iterdir())) == 4
+    assert all(source.startswith("data:") for source in images)
+
+
+def test_a_stopped_experiment_goes_on_but_new_data_or_settings_run_anew(run, monkeypatch, cli):
+    calls, real = [], experiment.run_to_end
+
+    def counted(*arguments):
+        calls.append(1)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(experiment, "run_to_end", counted)
+    run(PLAN, status=130)
+    assert run(PLAN).err.count("kept from before") == 2 and len(calls) == 7
+    assert run(PLAN.replace("plain: {}", "plain: {lr: 0.01}")).err.count("kept from before") == 4
+    cli("synth", "--ratings", 3000, "--seed", 1, "--out", "r.csv")
+    assert "kept from before" not in run(PLAN).err
+
+
+def test_a_failed_run_is_recorded_and_the_rest_go_on(run):
+    plan = "settings: {factors: 8, epochs: 2}\nvariants: {wild: {lr: 1000, optimizer: sgd, reg: 0}, tame: {}}"
+    assert "1 of 2 runs failed" in run(plan, "r.csv", status=1).err
+    assert [(row["status"], "diverged" in row["error"]) for row in rows("results")] == [
+        ("failed", True),
+        ("done", False),
+    ]
+    assert "diverged" in Path("out/report.html").read_text()
+
+
+def test_names_stay_text(run):
+    name = r'=1+1<script>alert("x")</script> $\bad{$ 日本'
+    quoted = json.dumps(name, ensure_ascii=False)
+    plan = (
+        f"name: {quoted}\ndata: [{{name: {quoted}, ratings: r.csv}}]\nvariants: {{{quoted}: {{factors: 8}}, b: {{}}}}"
+    )
+    run(plan)
+    assert "script" not in [tag for tag, _ in tags("out/report.html")]
+    assert "&lt;script&gt;" in Path("out/report.html").read_text()
+    assert rows("summary")[0]["variant"] == f"'{name}"
+    for figure in Path("out/figures").iterdir():
+        assert not [node for node in xml.parse(figure).iter() if node.tag.endswith("script")]
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        ("variant: {}", "Did you mean 'variants'"),
+        ("variants: {a: {factor: 3}}", "variant 'a': Unknown setting 'factor'"),
+        ("variants: [a, b]", "variants: Expected lines"),
+        ("variants: {a: {seed: 3}}", "Seeds are listed"),
+        ("seeds: [x]", "seed must be"),
+        ("data: [missing.csv]", "no such file"),
+        ("data: [r.csv, r.csv]", "one name"),
+        ("data: [{synthetic: big}]", "Unknown shape"),
+        ("factors: 8", "Unknown key 'factors'"),
+    ],
+)
+def test_a_bad_plan_is_refused_before_any_run(run, plan, message):
+    assert message in run(plan, status=2).err
+    assert not list(Path().glob("out/runs/*"))
+
+
+def test_the_map_shows_a_group_in_fp32_from_the_epoch_after_its_promotion():
+    check = {"statistic": {"users": [1, 9]}, "promoted": {"users": [1]}}
+    assert promotion_map([{"epoch": 1}, {"epoch": 2} | check, {"epoch": 3}], "users").tolist() == [[0, 0, 0], [0, 0, 1]]
+
+
+def test_the_ready_experiments():
+    paper = read_plan(str(ROOT / "configs/paper.yaml"))
+    assert len({config.precision for config in paper.variants.values()}) == 7
+    assert paper.variants["fp16 stochastic"].epochs == 50 and paper.data[0].synthetic
+    assert [len(read_plan(str(ROOT / f"configs/{n}.yaml")).variants) for n in ("sensitivity", "optimizers")] == [10, 3]
+
+
+def test_the_report_of_one_run(cli):
+    cli("train", "--factors", 8, "--epochs", 2, "--holdout", 0, "--report", "run.html")
+    assert [tag for tag, _ in tags("run.html")].count("img") == 3
+    assert "Synthetic ratings" in Path("run.html").read_text()

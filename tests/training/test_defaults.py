@@ -1,0 +1,101 @@
+"""What the default model finds out for itself: implicit factors, the penalty, and when to stop."""
+
+import statistics
+
+import numpy as np
+import pytest
+
+import mfrec
+from mfrec.backends.cpu.backend import CpuBackend
+from mfrec.config import IMPLICIT, Config
+from mfrec.training import pilot
+from tests.helpers import ratings_of, same_factors
+
+BEST_PEERS = {
+    "ml-100k": 0.8988,
+    "ml-1m": 0.8416,
+    "ml-latest-small": 0.8500,
+    "jester-1": 3.9877,
+    "movietweetings-100k": 1.5803,
+    "epinions": 1.0426,
+}
+
+
+def planted(noise):
+    random = np.random.default_rng(0)
+    user, item = np.divmod(random.choice(600 * 300, 60_000, replace=False), 300)
+    signal = (random.normal(size=(600, 4))[user] * random.normal(size=(300, 4))[item]).sum(1) / 2
+    return mfrec.Ratings.from_arrays(user, item, signal + random.normal(0, noise, len(user))).split(0.1)
+
+
+@pytest.mark.parametrize(("noise", "direction"), [(0.1, -1), (4, 1)])
+def test_the_penalty_follows_the_noise(noise, direction):
+    train, test = planted(noise)
+    usual = Config().resolved().reg
+    found, fixed = mfrec.train(train), mfrec.train(train, reg=usual)
+    assert np.sign(found.config["reg"] - usual) == direction
+    assert found.evaluate(test).rmse < 0.99 * fixed.evaluate(test).rmse
+    assert same_factors(*(mfrec.train(train, **own | {"threads": 1}) for own in ({}, found.config)))
+
+
+def test_the_trial_is_bounded_and_off_when_reg_is_given(sample, monkeypatch):
+    assert len(pilot.dense_sample(sample[0]._store, 20_000, 0)) == pytest.approx(20_000, rel=0.25)
+    monkeypatch.setattr(pilot, "penalty_multiple", lambda *_: 2)
+    usual, settings = Config().resolved(), {"epochs": 1, "factors": 8}
+    assert mfrec.train(sample[0], reg=0.5, **settings).config["reg_count"] == usual.reg_count
+    config = mfrec.train(sample[0], reg_count=1, **settings).config
+    assert (config["reg"], config["reg_count"]) == (2 * usual.reg, 1)
+
+
+def test_implicit_factors_tell_audiences_apart_and_are_never_trained():
+    random = np.random.default_rng(0)
+    user = random.integers(400, size=8000)
+    item = 2 * random.integers(40, size=8000) + user % 2  # two audiences, each with items of its own
+    ratings = mfrec.Ratings.from_arrays(user, item, random.integers(1, 6, 8000))
+    short, long = (mfrec.train(ratings, factors=32, epochs=epochs) for epochs in (1, 9))
+    fixed = long.item_factors[:, :IMPLICIT]
+    np.testing.assert_array_equal(short.item_factors[:, :IMPLICIT], fixed)
+    odd = long.item_ids.astype(int) % 2 == 1
+    assert (fixed[odd] @ fixed[odd].T).mean() > 0.1 > -0.1 > (fixed[odd] @ fixed[~odd].T).mean()
+
+
+@pytest.mark.parametrize("text", ["a x 3", "a x 1 / b x 2 / a y 3 / b y 5", "a x 1 / b y 1 / c z 1"])
+def test_ratings_without_any_pattern_train(text):
+    ratings = ratings_of(text)
+    assert mfrec.train(ratings).evaluate(ratings).rmse <= np.std(ratings.to_arrays()[2]) + 1e-6
+
+
+@pytest.mark.parametrize("resume_after", [None, 3])
+def test_patience_stops_after_the_fourth_epoch_and_keeps_the_second(small, monkeypatch, tmp_path, resume_after):
+    train, validation = small.split(0.1)
+    settings = {"factors": 8, "epochs": 9, "lr": 0.1, "init_std": 0.1, "reg": 0.02, "threads": 1}
+    with mfrec.Trainer(train, **settings) as trainer:
+        next(trainer), next(trainer)
+        second = trainer.model()
+    errors = iter([0.9, 0.7, 0.8, 0.85])
+    monkeypatch.setattr(CpuBackend, "score", lambda *_: next(errors) ** 2 * len(validation))
+    settings |= {"validation": validation, "patience": 2, "checkpoint": tmp_path / "c", "resume": True}
+    with mfrec.Trainer(train, **settings) as trainer:
+        for _ in range(resume_after or 0):
+            next(trainer)
+    with mfrec.Trainer(train, **settings) as trainer:
+        list(trainer)
+        assert [record["validation_rmse"] for record in trainer.history] == pytest.approx([0.9, 0.7, 0.8, 0.85])
+        assert trainer.report()["kept_epoch"] == 2
+        assert same_factors(trainer.model(), second)
+
+
+def test_validation_alone_only_reports_and_patience_alone_takes_a_slice(small):
+    train, validation = small.split(0.1)
+    model = mfrec.train(train, validation=validation, factors=8, epochs=7, lr=0.5, reg=0)
+    assert len(model.history) == 7
+    assert model.history[-1]["validation_rmse"] == pytest.approx(model.evaluate(validation).rmse, rel=1e-5)
+    assert mfrec.train(train, patience=1, factors=8).describe()["ratings"] == round(0.95 * len(train))
+
+
+def test_the_default_beats_the_best_tuned_peers(real):
+    margins = []
+    for name, peer in BEST_PEERS.items():
+        train, test = real(name)
+        margins.append(1 - mfrec.train(train).evaluate(test).rmse / peer)
+    assert min(margins) > 0 and statistics.fmean(margins) > 0.015
