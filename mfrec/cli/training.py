@@ -47,10 +47,7 @@ def train(
 
         check_report_works()
     source = ratings_or_sample(ratings)
-    if folds:
-        result = _cross_validate(source, folds, settings, out)
-    else:
-        result = _train_once(source, settings, asked, run, out)
+    result = _cross_validate(source, folds, settings, out) if folds else _train_once(source, settings, asked, run, out)
     result["synthetic"] = not ratings
     if report:
         from mfrec.studies.report import report_runs

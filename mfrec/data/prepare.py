@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -44,8 +44,8 @@ def _spill(batches: Iterable[Batch], path: Path, times: bool, name: str) -> Spil
         for batch in numbering.renumber(batch for batch in batches if len(batch.value)):
             if times and isinstance(batch.time, str):
                 raise InputError(f"--duplicates latest needs timestamps. {batch.time}")
-            columns = [batch.user.codes, batch.item.codes, batch.value, batch.time][: 3 + times]
-            writer.write_batch(pa.record_batch([to_arrow(np.asarray(column)) for column in columns], schema=schema))
+            columns: list[Any] = [batch.user.codes, batch.item.codes, batch.value, batch.time][: 3 + times]
+            writer.write_batch(pa.record_batch([to_arrow(column) for column in columns], schema=schema))
             for side, ids in enumerate(numbering.ids):
                 if len(counts[side]) < len(ids):
                     counts[side] = np.pad(counts[side], (0, len(ids) - len(counts[side])))

@@ -101,7 +101,7 @@ class Prepared(Store):
         return (self._stored.triplets(*cell) for cell in self._stored.cells())
 
     def blocks(self, plan: Plan) -> Blocks:
-        """In the bands that were prepared. Only a plan that needs the ratings in one block has them read into memory."""
+        """In the bands that were prepared. A plan that needs whole runs of users has them read into memory."""
         return self.in_memory().blocks(plan) if plan.order == "runs" else self._stored.changed(plan=plan)
 
     def in_bands(self, sides: tuple[Bands, Bands], threads: int) -> Blocks:

@@ -112,7 +112,7 @@ def open_store(
     """The store behind Ratings, or read from paths. Pairs to predict keep their repeats."""
     if isinstance(source, Ratings):
         return source._store
-    paths = source if isinstance(source, list | tuple) else [source]
+    paths: Any = source if isinstance(source, list | tuple) else [source]
     if any(isinstance(path, str | os.PathLike) and os.path.isdir(path) for path in paths):
         from mfrec.data.prepared import is_prepared, open_prepared
 

@@ -88,10 +88,11 @@ def measure_errors(weights: Weights, ratings: Store, threads: int | None = None)
         warm_count += int(np.count_nonzero(warm))
     if not warm_count:
         first = next(ratings.batches())
+        user_id, item_id = (ids.names[rows[0]].as_py() for ids, rows in zip(ratings.ids, first, strict=False))
+        known = weights.users.ids.names[0].as_py(), weights.items.ids.names[0].as_py()
         warn(
             f"NO test pair is known to the model, so the scores say nothing. The test ratings have user "
-            f"{ratings.ids[0].names[first.user[0]].as_py()!r} and item {ratings.ids[1].names[first.item[0]].as_py()!r}; "
-            f"training had user {weights.users.ids.names[0].as_py()!r} and item {weights.items.ids.names[0].as_py()!r}. "
+            f"{user_id!r} and item {item_id!r}; training had user {known[0]!r} and item {known[1]!r}. "
             "Check the spelling of the ids, and --columns."
         )
     count = len(ratings)

@@ -43,7 +43,7 @@ def _median_by_epoch(runs: list[Result], key: str) -> np.ndarray:
 
 
 def _curves(figure: Figure, variants: Variants, keys: list[str], by_time: bool) -> None:
-    axes, lines, names, curves = figure.subplots(), [], [], []
+    axes, lines, names, curves = figure.subplots(), list[Any](), [], []
     for name, runs in variants.items():
         for key in (key for key in keys if key in runs[0]["history"][0]):
             curves.append(y := _median_by_epoch(runs, key))

@@ -91,7 +91,7 @@ class Tuner:
             return -(trainer.model().evaluate(split[1]).ndcg or 0)
 
     def _search(self, deadline: float, trials: int | None, tell: Callable[[str], None]) -> tuple[list[Any], list[Any]]:
-        """All trials, and the finished ones from the best down. The first is the default, and always runs to its end."""
+        """All trials, and the finished ones from the best down. The first is the default, which always ends."""
         optuna = self.optuna
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         count = 1 if self.one_split else min(3, math.ceil(ENOUGH / (VALIDATION_SHARE * len(self.store))))
@@ -132,7 +132,7 @@ class Tuner:
         return ended, sorted((t for t in ended if t.state.name == "COMPLETE"), key=lambda trial: trial.value)
 
     def _confirm(self, default: Any, finalists: list[Any], deadline: float) -> Any:
-        """The best of many trials owes some of its lead to luck. It must also win on new splits, by a standard error."""
+        """The best of many trials owes some of its lead to luck. It must also win on new splits, and clearly."""
         rounds: list[list[float]] = []
         try:
             while finalists and not self.one_split and len(rounds) < 20:

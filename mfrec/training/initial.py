@@ -54,7 +54,8 @@ def _trend(counts: np.ndarray, sums: np.ndarray) -> np.ndarray:
     logs = np.arange(len(weights)) / 4
     powers = np.vander(logs - np.average(logs, weights=weights), 3) / (4, 1, 1)
     fit = np.linalg.solve((powers.T * weights) @ powers + np.eye(3), powers.T @ totals)
-    return (powers @ fit)[level] * (counts > 0)
+    # A row with one rating gets no credit in advance, or a lucky one could reach the top of every list.
+    return np.minimum(powers @ fit, (powers @ fit) * (1 - np.exp(-logs)))[level] * (counts > 0)
 
 
 def initial_biases(backend: Backend, job: Job, state: State, free: tuple[np.ndarray, np.ndarray] | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,7 @@ def penalty_multiple(ratings: Store, config: Config) -> float:
     if len(sample) < FEWEST:
         return 1
     train, held = sample.split(HELD_OUT, config.seed, "random")
-    shared = {"seed": config.seed, "biases": config.biases, "implicit": config.implicit}
+    shared: dict[str, Any] = {"seed": config.seed, "biases": config.biases, "implicit": config.implicit}
     short = Config(factors=min(config.factors, FACTORS), epochs=EPOCHS, backend="cpu", threads=1, **shared).resolved()
     loop = Loop(train, short, {}, Clock())
     loop.backend.watch("held", held)

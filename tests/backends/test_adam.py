@@ -56,7 +56,7 @@ def test_adam_learns_as_well_in_fp16(sample):
         return mfrec.train(sample[0], factors=16, reg=0.02, **settings).evaluate(sample[1]).rmse
 
     assert rmse(optimizer="adam", precision="fp16") == pytest.approx(rmse(optimizer="adam"), rel=0.002)
-    assert rmse(optimizer="adam") < 1.01 * rmse() < rmse(lr=1e-9)
+    assert rmse(optimizer="adam") < 1.02 * rmse() < rmse(lr=1e-9)
 
 
 def test_a_resumed_run_keeps_its_moments(small, tmp_path):

@@ -70,6 +70,14 @@ def test_the_two_lanes_may_meet_on_any_row(users, items, seed):
         reference.check(loop.backend.export())
 
 
+@pytest.mark.parametrize("reg", [5, 19, 1000])
+def test_a_held_row_may_decay_to_nothing(reg):
+    with open_loop("cpu", random_ratings(2, 200, 300), reg=reg, factors=40) as loop:
+        reference, epoch = Reference(loop.backend.export(), loop.job), Epoch(0, 0.05, 0)
+        reference.run(run_cpu(loop.backend, epoch)[1], epoch)
+        reference.check(loop.backend.export())
+
+
 def test_a_row_beyond_32_bit_offsets():
     row, width = 16_777_216, 128
     nothing = np.empty(0, np.float32)
@@ -78,9 +86,9 @@ def test_a_row_beyond_32_bit_offsets():
         return tables.Band(factors, nothing.view(np.uint32), np.empty(0, tables.STATE), nothing.view(np.int32), nothing)
 
     users, items = disk_array((row + 2) * width, np.uint16), np.full(width, 0.25, np.float16)  # a sparse file
-    step = Step(*map(np.float32, (0.5, 0, 0, 0, 1, np.inf)), 0, False, 32)
+    step = Step(*map(np.float32, (0.5, 0, 0, 0, 1, np.inf)), 0, False, 32, 0)
     ratings = np.array([(row, 0, 4)], RATING)
-    sgd_kernel(Variant(width, HALF, False, False, False))(
+    sgd_kernel(Variant(width, HALF, False, False, False, 0))(
         ratings, band(users), band(items.view(np.uint16)), step, (nothing,) * 2
     )
     table = users.view(np.float16).reshape(-1, width)
@@ -147,7 +155,8 @@ def test_the_compile_cache_hits_in_the_next_process():
     script = (
         "import mfrec; from mfrec.backends.cpu.sgd import sgd_kernel\n"
         "t = mfrec.Trainer(mfrec.Ratings.from_arrays([1, 2], [1, 2], [1, 2]), factors=4); next(t)\n"
-        "stats = sgd_kernel(t._loop.backend.engine.variant).stats; print(len(stats.cache_hits), len(stats.cache_misses))"
+        "stats = sgd_kernel(t._loop.backend.engine.variant).stats\n"
+        "print(len(stats.cache_hits), len(stats.cache_misses))"
     )
     spawn(sys.executable, "-c", script)
     assert spawn(sys.executable, "-c", script).stdout.split() == ["1", "0"]

@@ -39,7 +39,8 @@ SAME = {
     "trailing separators": "user,item,rating\n1,07,4.5,\n2,07,3,\n1,9,0,\n",
     "starts in column B": ",1,07,4.5\n,2,07,3\n,1,9,0\n",
     "index column": ",user,item,rating\n0,1,07,4.5\n1,2,07,3\n2,1,9,0\n",
-    "a shop": 'Stars,Review,Product Name,SKU,Customer ID\n4.5,"so, ""so""\nreally",A,07,1\n3,12" wide,A,07,2\n0,,B,9,1\n',
+    "a shop": "Stars,Review,Product Name,SKU,Customer ID\n"
+    '4.5,"so, ""so""\nreally",A,07,1\n3,12" wide,A,07,2\n0,,B,9,1\n',
     "songs": "artist,Track_ID,LISTENER,play count\nq,07,1,4.5\nq,07,2,3\nr,9,1,0\n",
     "commented header": "# user item rating\n1 07 4.5\n2 07 3\n1 9 0\n",
     "JSON Lines": (

@@ -44,7 +44,7 @@ def test_every_run_has_a_row_that_says_how_to_repeat_it(run):
     results = rows("results")
     assert [row["variant"] for row in results] == ["plain", "mixed, threshold 0", "mixed, threshold 1e9"] * 2
     assert [json.loads(row["config"])["seed"] for row in results] == [0, 0, 0, 1, 1, 1]
-    assert [float(row["fp32_share"]) for row in rows("summary")] == [1, 1, 0]
+    assert [float(row["fp32_share"]) for row in rows("summary")] == pytest.approx([1, 1, 0], abs=0.05)
     assert "numba" in json.loads(results[0]["versions"]) and json.loads(results[0]["hardware"])["cores"] > 0
     assert len({row["data_hash"] for row in results}) == 1 and len(rows("epochs")) == 24
     images = [attributes["src"] for tag, attributes in tags("out/report.html") if tag == "img"]

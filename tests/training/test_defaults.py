@@ -9,16 +9,7 @@ import mfrec
 from mfrec.backends.cpu.backend import CpuBackend
 from mfrec.config import IMPLICIT, Config
 from mfrec.training import pilot
-from tests.helpers import ratings_of, same_factors
-
-BEST_PEERS = {
-    "ml-100k": 0.8988,
-    "ml-1m": 0.8416,
-    "ml-latest-small": 0.8500,
-    "jester-1": 3.9877,
-    "movietweetings-100k": 1.5803,
-    "epinions": 1.0426,
-}
+from tests.helpers import BEST_PEERS, ratings_of, same_factors
 
 
 def planted(noise):

@@ -4,16 +4,8 @@ import pytest
 import mfrec
 from mfrec.runtime import host
 from mfrec.training import memory
-from tests.helpers import PLAIN, ratings_of, same_factors
+from tests.helpers import BEST_PEERS, PLAIN, ratings_of, same_factors
 
-BEST_PEER = {
-    "ml-100k": 0.8988,
-    "ml-1m": 0.8416,
-    "ml-latest-small": 0.8500,
-    "jester-1": 3.9877,
-    "movietweetings-100k": 1.5803,
-    "epinions": 1.0426,
-}
 QUICK = {"factors": 16, "epochs": 3, "threads": 1}
 
 
@@ -25,11 +17,11 @@ def test_the_default_finds_the_planted_factors(sample):
     assert report["rmse"] < 0.82  # biases alone give 0.90, and the noise is 0.73
 
 
-@pytest.mark.parametrize("name", BEST_PEER)
+@pytest.mark.parametrize("name", BEST_PEERS)
 def test_the_default_on_real_sets(real, name):
     train, test = real(name)
     fp32, fp16 = (mfrec.train(train, precision=precision).evaluate(test).rmse for precision in ("fp32", "fp16"))
-    assert fp32 < 1.005 * BEST_PEER[name]
+    assert fp32 < BEST_PEERS[name]
     assert fp16 == pytest.approx(fp32, rel=0.001)
 
 

@@ -30,7 +30,7 @@ def fixed_point(row: Any, bits: int) -> Any:
 
 @helper
 def adapt(row: Any, state: tuple[int, float, float]) -> tuple[int, float, float]:
-    """AFP's choice for one kind of value. `state` is (bits, updates until the next check, moving average of the range)."""
+    """AFP's choice for one kind of value. `state` is (bits, updates until the next check, the range's average)."""
     bits, wait, average = state
     if wait > 0:
         return bits, wait - 1, average

@@ -7,11 +7,13 @@ import numpy as np
 
 from mfrec.backends.base import MIXED
 from mfrec.backends.cpu import simd
-from mfrec.backends.cpu.tables import Band, prefetch, read, write
-from mfrec.runtime.jit import inline, kernel
+from mfrec.backends.cpu.simd import LANES
+from mfrec.backends.cpu.tables import Band, Place, locate, prefetch, read, read_piece, write_piece
+from mfrec.runtime.jit import helper, inline, kernel
 
 f32 = np.float32
-AHEAD = 8  # ratings between a prefetch and its use
+SMALLEST_SCALE = f32(1e-6)  # of a held row; below it the row is stored, so that a division by it stays finite
+AHEAD = 10  # ratings between a prefetch and its use
 
 
 class Variant(NamedTuple):
@@ -61,9 +63,36 @@ def advance(row: Any, error: Any, step: Step) -> tuple[Any, Any]:
 
 @inline
 def add_sample(sums: np.ndarray, group: int, gradient: Any, width: int) -> None:
-    offset = group * (width + simd.LANES)
+    offset = group * (width + LANES)
     simd.store(sums, offset, simd.load(sums, offset, width) + gradient)
     sums[offset + width] += simd.dot(gradient, gradient)
+
+
+@helper
+def _take_up(held: Any, users: Band, u: int, items: Band, i: int, storage: int, width: int) -> f32:
+    """Copy a user's row into `held`, and return its product with an item's."""
+    user, item, products = locate(users, u, storage, width), locate(items, i, storage, width), simd.zeros(LANES)
+    for start in range(0, width, LANES):
+        p = read_piece(users.factors, user, start)
+        simd.store(held, start, p)
+        products = products + p * read_piece(items.factors, item, start)
+    simd.barrier()
+    return simd.total(products)
+
+
+@helper
+def _product(held: Any, items: Band, item: Place, width: int) -> f32:
+    products = simd.zeros(LANES)
+    for start in range(0, width, LANES):
+        products = products + simd.load(held, start, LANES) * read_piece(items.factors, item, start)
+    return simd.total(products)
+
+
+@inline
+def _fetch(band: Band, n: int, storage: int, width: int, half_bytes: int, per_row: bool) -> None:
+    prefetch(band, n, storage, width, half_bytes)
+    if per_row:
+        simd.prefetch(band.state, n, 1)
 
 
 @functools.cache
@@ -76,40 +105,34 @@ def sgd_kernel(variant: Variant) -> Any:
         p += lr_u * (e * q - reg_u * p) and q += lr_i * (e * p - reg_i * q). Returns the sum of e**2.
 
         Arithmetic is float32. Other threads may write the same rows, and updates lost that way are accepted.
-        Even and odd ratings form two lanes. Each keeps its user's row in registers while the user stays the same,
-        and starts its next dot product a turn early, so that one lane works while the other waits for its sum.
+
+        Even and odd ratings form two lanes, so that one works while the other waits for its sum. While a lane's user
+        stays the same, p is scale * held: decay then costs one multiplication, and fp16 no conversion. One pass over
+        the rows, LANES factors at a time, makes an update and the lane's next dot product. Whole rows in registers
+        would not fit AVX2's 16; the barriers stop the compiler from trying, and spilling them.
         """
         mode = simd.flush_denormals()
         last = len(ratings) - 1
-        p = read(users, ratings[0].user, storage, width)
-        score = simd.dot(p, read(items, ratings[0].item, storage, width))
-        other_p = read(users, ratings[min(1, last)].user, storage, width)
-        other_score = simd.dot(other_p, read(items, ratings[min(1, last)].item, storage, width))
-        last_u = last_i = np.uint32(0xFFFFFFFF)
-        loss, noise = 0.0, step.noise
+        held, other_held = simd.scratch(width), simd.scratch(width)
+        u, i = ratings[0].user, ratings[0].item
+        other_u, other_i = ratings[min(1, last)].user, ratings[min(1, last)].item
+        scale, score = f32(1), _take_up(held, users, u, items, i, storage, width)
+        other_scale, other_score = f32(1), _take_up(other_held, users, other_u, items, other_i, storage, width)
+        fetched_u = other_fetched_u = u
+        loss, recent, noise = 0.0, f32(0), step.noise
         for n in range(len(ratings)):
             if ahead:
                 soon = ratings[np.uint64(min(n + ahead, last))]
-                prefetch(items, soon.item, storage, width, half_bytes)
-                if soon.user != ratings[np.uint64(min(n + ahead - 2, last))].user:
-                    prefetch(users, soon.user, storage, width, half_bytes)
-                if per_row:
-                    simd.prefetch(items.state, soon.item, 1)
-                    simd.prefetch(users.state, soon.user, 1)
-                if storage == MIXED:
-                    later = ratings[np.uint64(min(n + 3 * ahead, last))]
-                    simd.prefetch(items.places, later.item, 1)
-                    simd.prefetch(users.places, later.user, 1)
+                _fetch(items, soon.item, storage, width, half_bytes, per_row)
+                if soon.user != fetched_u:
+                    _fetch(users, soon.user, storage, width, half_bytes, per_row)
+                fetched_u, other_fetched_u = other_fetched_u, soon.user
 
-            u, i = ratings[n].user, ratings[n].item
-            if u == last_u or i == last_i:  # the other lane has just changed a row of ours
-                p = read(users, u, storage, width) if u == last_u else p
-                score = simd.dot(p, read(items, i, storage, width))
-            error = (ratings[n].value - step.mean) * step.per_unit
+            error = (ratings[np.uint64(n)].value - step.mean) * step.per_unit
             if per_row:
                 error -= users.state[u].bias + items.state[i].bias
-            error -= score
-            loss += error * error
+            error -= scale * score
+            recent += error * error
             if clipped:
                 error = max(min(error, step.limit), -step.limit)
             if per_row:
@@ -118,21 +141,46 @@ def sgd_kernel(variant: Variant) -> Any:
             else:
                 keep_p = keep_q = f32(1) - min(step.lr * step.reg, f32(1))
                 gain_p = gain_q = step.lr * error
-            q = read(items, i, storage, width)
             if storage == MIXED and step.sample:
+                p, q = scale * simd.load(held, 0, width), read(items, i, storage, width)
                 add_sample(sums[0], users.groups[u], error * q - users.state[u].reg * p, width)
                 for_q = simd.splice(simd.zeros(width), error * p - items.state[i].reg * q, frozen)
                 add_sample(sums[1], items.groups[i], for_q, width)
-            noise = noise * 6364136223846793005 + 1442695040888963407
-            p, q = keep_p * p + gain_p * q, simd.splice(q, keep_q * q + gain_q * p, frozen)
-            write(items, i, q, storage, width, stochastic, noise >> 32)
+                simd.barrier()
 
+            noise = noise * 6364136223846793005 + 1442695040888963407
             after = ratings[np.uint64(min(n + 2, last))]
-            if after.user != u or ratings[np.uint64(min(n + 1, last))].user == u:
-                write(users, u, p, storage, width, stochastic, noise >> 32)
-                p = read(users, after.user, storage, width)
-            score, other_score = other_score, simd.dot(p, read(items, after.item, storage, width))
-            p, other_p, last_u, last_i = other_p, p, u, i
+            next_u, next_i = after.user, after.item
+            item, gain_q, scale = locate(items, i, storage, width), gain_q * scale, scale * keep_p
+            if next_u == u and other_u != u and scale > SMALLEST_SCALE:
+                next_item, products = locate(items, next_i, storage, width), simd.zeros(LANES)
+                gain_p *= f32(1) / scale
+                for start in range(0, width, LANES):
+                    x, y = simd.load(held, start, LANES), read_piece(items.factors, item, start)
+                    if start >= frozen:
+                        write_piece(items.factors, item, start, keep_q * y + gain_q * x, stochastic, noise >> 32)
+                    x = x + gain_p * y
+                    simd.store(held, start, x)
+                    products = products + x * read_piece(items.factors, next_item, start)
+                score = simd.total(products)
+            else:
+                loss, recent = loss + recent, f32(0)
+                user = locate(users, u, storage, width)
+                for start in range(0, width, LANES):
+                    x, y = simd.load(held, start, LANES), read_piece(items.factors, item, start)
+                    if start >= frozen:
+                        write_piece(items.factors, item, start, keep_q * y + gain_q * x, stochastic, noise >> 32)
+                    write_piece(users.factors, user, start, scale * x + gain_p * y, stochastic, noise >> 32)
+                simd.barrier()
+                scale, score = f32(1), _take_up(held, users, next_u, items, next_i, storage, width)
+                if other_u == u:  # the other lane has taken up a row that has changed since
+                    other_scale, other_score = f32(1), _take_up(other_held, users, u, items, other_i, storage, width)
+            simd.barrier()
+            if other_i == i:
+                other_score = _product(other_held, items, item, width)
+            held, other_held = other_held, held
+            scale, score, other_scale, other_score = other_scale, other_score, scale, score
+            u, i, other_u, other_i = other_u, other_i, next_u, next_i
         simd.restore_denormals(mode)
         return loss
 

@@ -157,8 +157,16 @@ def load(builder: Any, array: Any, offset: Any, width: Any) -> Any:
     return builder.load(_address(builder, array, offset, kind), align=4, typ=kind)
 
 
+def _trap(builder: Any, width: int) -> Any:
+    """Helpers keep their fp16 branch in fp32 runs too. It never runs there, but a conversion would fail to link."""
+    _call(builder, "llvm.trap", ir.VoidType())
+    return _constant(_F32, [0.0] * width)
+
+
 @_gives_row_of_width
 def load_half(builder: Any, array: Any, offset: Any, width: Any) -> Any:
+    if not has_half():
+        return _trap(builder, width.constant)
     kind = ir.VectorType(_F16, width.constant)
     half = builder.load(_address(builder, array, offset, kind), align=2, typ=kind)
     return builder.fpext(half, ir.VectorType(_F32, width.constant))
@@ -172,8 +180,11 @@ def store(builder: Any, array: Any, offset: Any, row: Any) -> None:
 @_gives_nothing
 def store_half(builder: Any, array: Any, offset: Any, row: Any) -> None:
     """Round to nearest; too large a value becomes infinite."""
-    half = builder.fptrunc(row, ir.VectorType(_F16, row.type.count))
-    builder.store(half, _address(builder, array, offset, half.type), align=2)
+    if has_half():
+        half = builder.fptrunc(row, ir.VectorType(_F16, row.type.count))
+        builder.store(half, _address(builder, array, offset, half.type), align=2)
+    else:
+        _trap(builder, LANES)
 
 
 @_gives_row
@@ -198,6 +209,10 @@ def round_randomly(builder: Any, row: Any, noise: Any) -> Any:
     return builder.bitcast(builder.and_(raised, _constant(_I32, [-(1 << 13)] * width)), row.type)
 
 
+def _sum(builder: Any, row: Any) -> Any:
+    return _call(builder, f"llvm.vector.reduce.fadd.v{row.type.count}f32", _F32, _F32(-0.0), row, flags=("reassoc",))
+
+
 @_gives_scalar
 def dot(builder: Any, a: Any, b: Any) -> Any:
     # Two chains of multiply-adds: half the latency of one, for a single addition more.
@@ -207,8 +222,20 @@ def dot(builder: Any, a: Any, b: Any) -> Any:
             chains.append(builder.fmul(x, y))
         else:
             chains[n % 2] = _lanewise(builder, "fmuladd", x, y, chains[n % 2])
-    total = builder.fadd(*chains) if len(chains) == 2 else chains[0]
-    return _call(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", _F32, _F32(-0.0), total, flags=("reassoc",))
+    return _sum(builder, builder.fadd(*chains) if len(chains) == 2 else chains[0])
+
+
+@_gives_scalar
+def total(builder: Any, row: Any) -> Any:
+    return _sum(builder, row)
+
+
+@_operation(lambda size: types.CPointer(types.float32))
+def scratch(builder: Any, size: Any) -> Any:
+    """Uninitialised floats on the kernel's stack, to `load` and `store` like an array."""
+    room = cgutils.alloca_once(builder, ir.ArrayType(_F32, size.constant))
+    room.align = 64
+    return builder.bitcast(room, _F32.as_pointer())
 
 
 @_gives_scalar
@@ -266,12 +293,23 @@ def splice(builder: Any, head: Any, tail: Any, count: Any) -> Any:
     return _pick(builder, head, [n if n < count.constant else width + n for n in range(width)], tail)
 
 
+@_operation(lambda _: types.int64)
+def count_ones(builder: Any, bits: Any) -> Any:
+    return builder.ctpop(bits)
+
+
 @_gives_nothing
 def prefetch(builder: Any, array: Any, offset: Any, size: Any) -> None:
-    """Start fetching `size` bytes into the cache."""
+    """Start fetching `size` bytes into the cache, to be written."""
     start = _address(builder, array, offset, ir.IntType(8))
     for line in range(0, size.constant, 64):
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [_I32(line)]), _I32(0), _I32(3), _I32(1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [_I32(line)]), _I32(1), _I32(3), _I32(1))
+
+
+@_gives_nothing
+def barrier(builder: Any) -> None:
+    """No instruction, but the compiler moves no load or store across it, and keeps no copy of memory in registers."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
 def _control(builder: Any, instruction: str, value: Any) -> Any:

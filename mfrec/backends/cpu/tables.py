@@ -8,17 +8,21 @@ import numpy as np
 
 from mfrec.backends.base import HALF, MIXED, ROW, WIDE, Job, Rows, State, padded, storage_of
 from mfrec.backends.cpu import simd
+from mfrec.backends.cpu.simd import LANES
 from mfrec.config import Config
-from mfrec.runtime.jit import inline, kernel
+from mfrec.runtime.jit import helper, inline, kernel
 from mfrec.runtime.threads import parallel
 
 # ROW, and what `set_steps` derives from it for an epoch: the step, 1 - step * reg, and the bias's share of that loss.
 STATE = np.dtype([*ROW.descr, ("lr", np.float32), ("keep", np.float32), ("bias_loss", np.float32)])
 
+Place = tuple[Any, Any]
+
 
 class Band(NamedTuple):
     factors: np.ndarray  # uint16, whatever the precision: Numba has no float16 arrays
-    # If MIXED, uint32: twice the row's offset in fp16 rows, plus 1 if it is held in fp32. Else empty.
+    # If MIXED, an int64 for every 32 rows: a bit for each that is in fp32, and above those the fp32 rows before them.
+    # The last entry has the total. A table of offsets would be 16 times as large, and miss the cache. Else empty.
     places: np.ndarray
     state: np.ndarray  # STATE
     groups: np.ndarray  # int32
@@ -48,7 +52,9 @@ def _tables(factors: np.ndarray, wide_rows: int, width: int) -> tuple[np.ndarray
 
 
 def _places(wide: np.ndarray) -> np.ndarray:
-    return np.where(wide, 4 * np.cumsum(wide) - 3, 2 * (2 * wide.sum() + np.cumsum(~wide) - 1)).astype(np.uint32)
+    bits = np.packbits(np.pad(wide, (0, -len(wide) % 32 + 32)), bitorder="little").view("<u4")
+    counts = np.bitwise_count(bits)
+    return np.cumsum(counts, dtype=np.int64) - counts << 32 | bits
 
 
 def pack(side: Rows, groups: np.ndarray, rows: np.ndarray, storage: int) -> Band:
@@ -62,11 +68,13 @@ def pack(side: Rows, groups: np.ndarray, rows: np.ndarray, storage: int) -> Band
         _fill(moments.reshape(-1, 2, width), side.moments, rows)
     state = aligned(len(rows), STATE)
     state[list(ROW.names or ())] = side.state.take(rows)
-    return Band(factors, _places(wide if storage == MIXED else wide[:0]), state, groups[rows], moments)
+    return Band(factors, _places(wide) if storage == MIXED else np.empty(0, np.int64), state, groups[rows], moments)
 
 
 def wide_rows(band: Band, storage: int) -> np.ndarray:
-    return (band.places & 1).astype(bool) if storage == MIXED else np.full(len(band.state), storage == WIDE)
+    if storage != MIXED:
+        return np.full(len(band.state), storage == WIDE)
+    return np.unpackbits(band.places.astype("<u4").view(np.uint8), count=len(band.state), bitorder="little").view(bool)
 
 
 def unpack(band: Band, storage: int, side: Rows, rows: np.ndarray) -> None:
@@ -136,10 +144,12 @@ def _copy_kernel(width: int) -> Any:
 
 
 @inline
-def locate(band: Band, n: int, storage: int, width: int) -> tuple[Any, Any]:
+def locate(band: Band, n: int, storage: int, width: int) -> Place:
     """A row's offset in `band.factors`, in 64 bits, and whether it is held in fp32."""
     if storage == MIXED:
-        return np.int64(band.places[n] >> 1) * width, band.places[n] & 1 == 1
+        entry, bit = band.places[np.uint64(n >> 5)], 1 << (n & 31)
+        before, total = (entry >> 32) + simd.count_ones(entry & bit - 1), band.places[len(band.places) - 1] >> 32
+        return (2 * before if entry & bit else 2 * total + n - before) * width, entry & bit != 0
     return np.int64(n) * width * (storage // HALF), storage == WIDE
 
 
@@ -156,6 +166,22 @@ def write(band: Band, n: int, row: Any, storage: int, width: int, stochastic: bo
         simd.store(band.factors, offset, row)
     else:
         simd.store_half(band.factors, offset, simd.round_randomly(row, noise) if stochastic else row)
+
+
+@helper
+def read_piece(factors: np.ndarray, place: Place, start: int) -> Any:
+    """LANES factors of the row that `locate` found."""
+    if place[1]:
+        return simd.load(factors, place[0] + 2 * start, LANES)
+    return simd.load_half(factors, place[0] + start, LANES)
+
+
+@helper
+def write_piece(factors: np.ndarray, place: Place, start: int, piece: Any, stochastic: bool, noise: int) -> None:
+    if place[1]:
+        simd.store(factors, place[0] + 2 * start, piece)
+    else:
+        simd.store_half(factors, place[0] + start, simd.round_randomly(piece, noise) if stochastic else piece)
 
 
 @inline

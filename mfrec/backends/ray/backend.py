@@ -142,7 +142,7 @@ class RayBackend:
         losses, gradients, seconds = zip(*ray.get(outcomes), strict=True)
         if not epoch.sample:
             return Outcome(sum(losses))
-        users, items = map(sum, zip(*gradients, strict=True))
+        users, items = (np.sum(side, 0) for side in zip(*gradients, strict=True))
         return Outcome(sum(losses), (users, items), sum(seconds) / len(self.workers))
 
     def run_epoch(self, epoch: Epoch) -> Outcome:

@@ -10,7 +10,7 @@ from mfrec.errors import InputError
 
 
 def read_catalog(path: str, encoding: str, titled: bool) -> dict[str, str]:
-    """Item id -> title, from the first two columns or those that a header names. Unless `titled`, one column will do."""
+    """Item id -> title, from the first two columns or those that a header names. Unless `titled`, one will do."""
     try:
         with open(path, "rb") as file:
             text = "".join(chunk.text for chunk in read_chunks(file, path, encoding))

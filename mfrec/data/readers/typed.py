@@ -89,6 +89,6 @@ def read_npz(stream: Any, name: str) -> Iterator[Batch]:
             matrix.check_format()
     except (ValueError, KeyError, NotImplementedError, zipfile.BadZipFile, zlib.error):
         raise InputError(
-            f"{name} is a zip archive, but not a SciPy sparse matrix. Unpack it; or, if it is a workbook, save it as CSV."
+            f"{name} is a zip archive, but not a SciPy sparse matrix. Unpack it; or save a workbook as CSV."
         ) from None
     yield parse_batch(sparse_columns(matrix), lambda bad: f"{name}, entry {bad.row + 1}")
