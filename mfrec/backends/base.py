@@ -4,6 +4,7 @@ Pairs such as `State` hold the users first and the items second. Arrays with one
 end with the spare row, which has no ratings and stands for every unknown id.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -83,6 +84,15 @@ class Outcome(NamedTuple):
     # For each side, float64 [groups, factors + 1]: the sum of sampled gradients, and last of their squared norms.
     gradients: tuple[np.ndarray, np.ndarray] | None = None
     sampling_seconds: float | None = 0.0  # spent on the sampled updates; None if it cannot be told apart
+
+
+def combined(outcomes: Sequence[Outcome], side_by_side: int = 1) -> Outcome:
+    """Of the parts of an epoch, this many of which ran at a time."""
+    losses, gradients, seconds = zip(*outcomes, strict=True)
+    if not gradients[0]:
+        return Outcome(sum(losses))
+    users, items = (np.sum(side, 0) for side in zip(*gradients, strict=True))
+    return Outcome(sum(losses), (users, items), sum(seconds) / side_by_side)
 
 
 class Backend(Protocol):

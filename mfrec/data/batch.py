@@ -68,6 +68,13 @@ class Numbering:
     def _merge(self, batches: list[Batch]) -> Iterator[Batch]:
         def merge(side: int) -> list[Coded]:
             columns = [batch.item if side else batch.user for batch in batches]
+            if (
+                len(columns) == 1
+                and not len(self.ids[side])
+                and len(columns[0].names.unique()) == len(columns[0].names)
+            ):
+                self.ids[side] = IdMap(columns[0].names)
+                return columns
             self.ids[side], indices = self.ids[side].extended([column.names for column in columns])
             return [Coded(index.take(c.codes), self.ids[side].names) for index, c in zip(indices, columns, strict=True)]
 

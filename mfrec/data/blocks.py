@@ -123,7 +123,8 @@ def sort_into_blocks(ratings: Triplets, sides: tuple[Bands, Bands], by_user: boo
 
     def visit(n: int, write: bool) -> None:
         columns = (column[segments[n]] for column in ratings)
-        sorting.distribute(*columns, users.places, items.places, firsts, bands, int(by_user), cursors[n], result, write)
+        layout = users.places, items.places, firsts, bands, int(by_user)
+        sorting.distribute(*columns, *layout, cursors[n], result, write, np.empty(512, np.int64))
 
     parallel(lambda n: visit(n, False), range(len(segments)), threads)
     sorting.counts_to_cursors(cursors)

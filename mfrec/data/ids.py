@@ -13,6 +13,8 @@ from mfrec.errors import InputError
 
 MAX_IDS = 2**31 - 2  # int32 indices, and one spare row that stands for every unknown id
 
+WORTH_A_KERNEL = 50_000  # rows; fewer are handled without waiting for Numba
+
 
 class BadValue(InputError):
     """A value that cannot be used. Whoever knows where the row came from adds that."""
@@ -71,6 +73,18 @@ def first_true(mask: pa.Array) -> int | None:
     return hits[0].as_py() if len(hits) else None
 
 
+def _encode_dense(values: np.ndarray) -> Coded | None:
+    """Through a table, which is five times as fast as hashing, if the integers lie close enough together."""
+    low, high = int(values.min()), int(values.max())
+    if high - low > 2 * len(values):
+        return None
+    from mfrec.data.tally import number_in_order
+
+    codes, distinct = np.empty(len(values), np.int32), np.empty(high - low + 1, np.int64)
+    count = number_in_order(values, low, np.full(len(distinct), -1, np.int32), codes, distinct)
+    return Coded(codes, to_arrow(distinct[:count]).cast(pa.large_string()))
+
+
 def encode(values: Any, role: str) -> Coded:
     """Number ids in order of appearance. 7, 7.0 and "7" are one id."""
     column = as_column(values, role)
@@ -86,6 +100,9 @@ def encode(values: Any, role: str) -> Coded:
         column = to_arrow(floats.astype(np.int64))
     elif len(column) and not any(word in str(kind).split("<")[0] for word in ("int", "string", "binary", "decimal")):
         raise InputError(f"The {role} ids are of type {kind}, but an id is text or a whole number.")
+    many = len(column) >= WORTH_A_KERNEL and column.type in (pa.int32(), pa.int64())
+    if many and (dense := _encode_dense(to_numpy(column, f"i{column.type.byte_width}"))):
+        return dense
     coded = (column if len(column) else column.cast(pa.string())).dictionary_encode()
     try:
         return Coded(to_numpy(coded.indices, np.int32), coded.dictionary.cast(pa.large_string()))

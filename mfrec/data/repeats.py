@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from mfrec.data.ids import IdMap, to_arrow, to_numpy
+from mfrec.data.ids import WORTH_A_KERNEL, IdMap, to_arrow, to_numpy
 from mfrec.errors import InputError
 from mfrec.runtime.threads import cut
 
@@ -38,6 +38,14 @@ def _repeated_keys(user: np.ndarray, item: np.ndarray, items: int, dtype: type) 
 def resolve_repeats(columns: dict[str, np.ndarray], ids: tuple[IdMap, IdMap], rule: str) -> int:
     """Leave one row a pair in the user, item, value and (optional) time columns. Returns how many went."""
     user, item, items = columns["user"], columns["item"], len(ids[1])
+    size = len(ids[0]) * items // 8 + 1
+    if len(user) >= WORTH_A_KERNEL and size <= min(
+        10 * len(user), _SORT_BYTES
+    ):  # a bit for each pair is quicker than a sort
+        from mfrec.data.tally import any_repeat
+
+        if not any_repeat(user, item, items, np.zeros(size, np.uint8)):
+            return 0
     dtype = np.uint32 if len(ids[0]) * items < 2**32 else np.uint64
     repeated = _repeated_keys(user, item, items, dtype)
     if not len(repeated):

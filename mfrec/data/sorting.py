@@ -27,14 +27,24 @@ def distribute(
     cursors: Array,
     result: Array,
     write: bool,
+    keys: Array,
 ) -> None:
-    """Advance the cursor of each rating's key; with `write`, first put the rating where the cursor points."""
-    for n in range(len(value)):
-        u, i = np.uint32(user[n]), np.uint32(item[n])
-        key = np.uint64(firsts[np.uint64(user_places[u, 0] * bands + item_places[i, 0])] + by_user * user_places[u, 1])
-        if write:
-            _put(result, cursors[key], user_places[u, 1], item_places[i, 1], value[n])
-        cursors[key] += 1
+    """Advance the cursor of each rating's key; with `write`, also put the rating where the cursor pointed.
+
+    The steps take turns on as many ratings as the scratch `keys` holds. In one loop, each store's address would hang
+    on a chain of loads, and where the processor may not speculate past such stores that is twice as slow.
+    """
+    for start in range(0, len(value), len(keys)):
+        us, its, values = user[start:][: len(keys)], item[start:][: len(keys)], value[start:][: len(keys)]
+        for n in range(len(values)):
+            u, i = np.uint32(us[n]), np.uint32(its[n])
+            keys[n] = firsts[np.uint64(user_places[u, 0] * bands + item_places[i, 0])] + by_user * user_places[u, 1]
+        for n in range(len(values)):
+            key = np.uint64(keys[n])
+            keys[n] = cursors[key]
+            cursors[key] = keys[n] + 1
+        for n in range(len(values) if write else 0):
+            _put(result, keys[n], user_places[np.uint32(us[n]), 1], item_places[np.uint32(its[n]), 1], values[n])
 
 
 @kernel

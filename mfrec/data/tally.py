@@ -22,6 +22,31 @@ def tally(
 
 
 @kernel
+def number_in_order(values: Array, low: int, table: Array, codes: Array, distinct: Array) -> int:
+    """Number integers in order of appearance, and return how many there are. `table` holds -1 for each from `low`."""
+    count = 0
+    for n in range(len(values)):
+        place = np.uint64(values[n] - low)
+        if table[place] < 0:
+            table[place], distinct[count] = count, values[n]
+            count += 1
+        codes[n] = table[place]
+    return count
+
+
+@kernel
+def any_repeat(user: Array, item: Array, items: int, bits: Array) -> bool:
+    """`bits` is uint8, with a zero bit for every possible pair."""
+    found = 0
+    for n in range(len(user)):
+        pair = user[n] * items + item[n]
+        place, bit = np.uint64(pair >> 3), 1 << (pair & 7)
+        found |= bits[place] & bit
+        bits[place] |= bit
+    return found != 0
+
+
+@kernel
 def append_by_user(user: Array, item: Array, cursors: Array, item_index: Array, items: Array) -> None:
     """Write item_index[item] at each user's cursor, and advance it."""
     for n in range(len(user)):

@@ -60,7 +60,7 @@ def _numbers(column: pa.Array, role: str) -> np.ndarray:
 
 
 def parse_ratings(values: Any) -> np.ndarray:
-    return _numbers(as_column(values, "rating"), "rating").astype(np.float32)
+    return _numbers(as_column(values, "rating"), "rating").astype(np.float32, copy=False)
 
 
 def parse_times(values: Any) -> np.ndarray:

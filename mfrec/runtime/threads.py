@@ -1,13 +1,21 @@
 """Running `nogil` kernels on plain threads."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
 from typing import Any, TypeVar
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Starting a thread takes as long as 10,000 updates, so they are kept. A forked process has none of them."""
+    return ThreadPoolExecutor(1024, "mfrec")
 
 
 def parallel(
@@ -40,12 +48,9 @@ def parallel(
             for event in done:
                 event.set()
 
-    helpers = [threading.Thread(target=drain, daemon=True) for _ in range(min(threads, len(tasks)) - 1)]
-    for helper in helpers:
-        helper.start()
+    helpers = [_pool(os.getpid()).submit(drain) for _ in range(min(threads, len(tasks)) - 1)]
     drain()
-    for helper in helpers:
-        helper.join()
+    wait([helper for helper in helpers if not helper.cancel()])
     if failures:
         raise failures[0]
     return results

@@ -11,7 +11,6 @@ from mfrec.backends.base import Backend, Job
 from mfrec.config import IMPLICIT
 from mfrec.runtime.threads import single_blas
 
-POWER_STEPS = 4
 STRENGTH = 0.75  # root mean square of an item's norm, over all ratings
 DAMPING = 3  # an item with n ratings is scaled by sqrt(n / (n + DAMPING))
 
@@ -27,7 +26,7 @@ def _norms(rows: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("nk,nk->n", rows, rows))
 
 
-def implicit_factors(backend: Backend, job: Job) -> np.ndarray:
+def implicit_factors(backend: Backend, job: Job, steps: int) -> np.ndarray:
     """[items, IMPLICIT]: the direction of each item's audience among the leading singular vectors of the users.
 
     The matrix has 1 / (sqrt(user's count) * item's count ** 0.25) for each rating, so that neither heavy users nor
@@ -37,7 +36,7 @@ def implicit_factors(backend: Backend, job: Job) -> np.ndarray:
     per_user, per_item = (np.maximum(side, 1, dtype=np.float32)[:, None] ** -0.5 for side in job.counts)
     users = np.random.default_rng([job.config.seed, 5]).random((len(per_user), IMPLICIT), np.float32) - np.float32(0.5)
     with single_blas():
-        for _ in range(POWER_STEPS):
+        for _ in range(steps):
             items = backend.sums(1, users * per_user, 0.0)
             items *= per_item
             users = _orthonormal(backend.sums(0, items, 0.0) * per_user)

@@ -8,7 +8,6 @@ from mfrec.runtime.jit import kernel, mix
 from mfrec.runtime.threads import cut, parallel
 from mfrec.training.implicit import implicit_factors
 
-BIAS_PASSES = 3
 BIAS_DAMPING = 4  # a row's prior weighs as much as this many ratings
 
 
@@ -46,6 +45,11 @@ def penalties(counts: np.ndarray, config: Config) -> np.ndarray:
     return config.reg + config.reg_count / np.maximum(counts, 1)
 
 
+def _passes(config: Config) -> int:
+    """Over the ratings, for each part of the start. More gain about 0.1% of RMSE, which a short run would not pay for."""
+    return 2 if config.epochs < 8 else 4
+
+
 def _trend(counts: np.ndarray, sums: np.ndarray) -> np.ndarray:
     """Each row's mean as its count alone predicts it, by a parabola in the logarithm: hits are better liked."""
     level = (4 * np.log(np.maximum(counts, 1), dtype=np.float32)).astype(np.intp)
@@ -60,7 +64,7 @@ def _trend(counts: np.ndarray, sums: np.ndarray) -> np.ndarray:
 
 def initial_biases(backend: Backend, job: Job, state: State, free: tuple[np.ndarray, np.ndarray] | None = None) -> None:
     """Alternate between items and users, each fitted to what the other leaves. With `free`, only those rows change."""
-    for side in (1, 0) * BIAS_PASSES:
+    for side in (1, 0) * (_passes(job.config) - 1):
         rows, counts = state[side].state, job.counts[side]
         sums = backend.sums(side, -state[1 - side].state["bias"][:, None], 1.0)[:, 0]
         if free is None:
@@ -70,7 +74,7 @@ def initial_biases(backend: Backend, job: Job, state: State, free: tuple[np.ndar
 
 
 def initial_state(backend: Backend, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
-    implicit = implicit_factors(backend, job) if job.config.implicit else None  # first: its arrays are large
+    implicit = implicit_factors(backend, job, _passes(job.config)) if job.config.implicit else None
     users, items = (random_rows(job.counts[side], wide[side], job.config, side) for side in (0, 1))
     if implicit is not None:
         users.factors[:, :IMPLICIT], items.factors[:, :IMPLICIT] = 0, implicit

@@ -67,7 +67,7 @@ def test_workers_read_a_prepared_folder_and_a_checkpoint_changes_backends(cli):
 def test_workers_reach_one_machines_rmse_on_ml_1m(real, precision):
     train, test = real("ml-1m")
     settings = PAPER if precision == "mascot" else {"precision": precision}
-    local = mfrec.train(train, **settings).evaluate(test).rmse
+    local = mfrec.train(train, threads=1, **settings).evaluate(test).rmse
     for workers in (2, 4):
-        spread = mfrec.train(train, backend="ray", workers=workers, **settings)
+        spread = mfrec.train(train, backend="ray", workers=workers, threads=1, **settings)
         assert spread.evaluate(test).rmse == pytest.approx(local, abs=0.002)

@@ -154,3 +154,14 @@ def test_synthetic_shapes_scale_exactly_and_have_no_repeats():
     assert (len(coo), *map(len, coo.ids)) == (400_000, 69_878, 10_677)
     assert len(np.unique(coo.user.astype(np.int64) << 32 | coo.item)) == len(coo)
     assert 0.002 < coo.summary.counts[1].max() / len(coo) < 0.003
+
+
+@pytest.mark.parametrize("repeats", [0, 3])
+@pytest.mark.parametrize(("dtype", "low"), [(np.int32, -5), (np.int32, 2**31 - 401), (np.int64, -(2**63)), (float, 0)])
+def test_many_integer_ids_take_a_shortcut_to_the_same_result(dtype, low, repeats):
+    pairs = np.random.default_rng(0).choice(400 * 300, 60_000, replace=False)
+    user, item = (side.astype(dtype) + dtype(low) for side in np.divmod(np.r_[pairs, pairs[:repeats]], 300))
+    values = np.arange(len(user))
+    quick = mfrec.Ratings.from_arrays(user, item, values)
+    plain = mfrec.Ratings.from_arrays(*([str(int(n)) for n in side] for side in (user, item)), values)
+    assert quick._store.fingerprint == plain._store.fingerprint and quick.describe()["duplicates"] == repeats

@@ -43,7 +43,7 @@ def test_implicit_factors_tell_audiences_apart_and_are_never_trained():
     user = random.integers(400, size=8000)
     item = 2 * random.integers(40, size=8000) + user % 2  # two audiences, each with items of its own
     ratings = mfrec.Ratings.from_arrays(user, item, random.integers(1, 6, 8000))
-    short, long = (mfrec.train(ratings, factors=32, epochs=epochs) for epochs in (1, 9))
+    short, long = (mfrec.train(ratings, factors=32, epochs=epochs) for epochs in (8, 16))
     fixed = long.item_factors[:, :IMPLICIT]
     np.testing.assert_array_equal(short.item_factors[:, :IMPLICIT], fixed)
     odd = long.item_ids.astype(int) % 2 == 1

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from mfrec.backends.base import HALF, Epoch, Job, Outcome, State, padded, storage_of
+from mfrec.backends.base import HALF, Epoch, Job, Outcome, State, combined, padded, storage_of
 from mfrec.backends.cpu import simd, tables
 from mfrec.backends.cpu.engine import Bands, Engine
+from mfrec.backends.cpu.schedule import turns
 from mfrec.data.blocks import Blocks, Plan, fastest_bands, most_bands
 from mfrec.data.store import Store
 
@@ -54,7 +55,8 @@ class CpuBackend:
         return tables.unpack_bands(self.bands, self.sides, self.job.config)
 
     def run_epoch(self, epoch: Epoch) -> Outcome:
-        return self.engine.sweep(*self.bands, epoch)
+        parts = turns(self.job.config.order, len(self.sides[0]), epoch.number)
+        return combined([self.engine.sweep(*self.bands, epoch, turn) for turn in parts])
 
     def promote(self, wide: tuple[np.ndarray, np.ndarray]) -> None:
         for bands, groups in zip(self.bands, wide, strict=True):

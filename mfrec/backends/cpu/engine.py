@@ -9,7 +9,7 @@ import numpy as np
 from mfrec.backends.base import BIAS_STEP, WIDE, Epoch, Outcome, error_limit, has_row_state, padded, storage_of
 from mfrec.backends.cpu import schedule, simd
 from mfrec.backends.cpu.reductions import error_kernel, sum_kernel
-from mfrec.backends.cpu.schedule import Cell, Task
+from mfrec.backends.cpu.schedule import Cell, Task, Turn
 from mfrec.backends.cpu.sgd import Step, Variant, set_steps, sgd_kernel
 from mfrec.backends.cpu.tables import Band, promoted
 from mfrec.config import BASELINES, IMPLICIT, Config
@@ -62,12 +62,12 @@ class Engine:
             return lambda *arguments: adam_kernel(self.variant)(*arguments[:4], batch_size(self._ratings), POWERS)
         return sgd_kernel(self.variant)
 
-    def sweep(self, users: Bands, items: Bands, epoch: Epoch) -> Outcome:
+    def sweep(self, users: Bands, items: Bands, epoch: Epoch, turn: Turn) -> Outcome:
         """Train on every block of these bands."""
         config, f32 = self.config, np.float32
-        random = np.random.default_rng([config.seed, 2, epoch.number, min(users), min(items)])
+        random = np.random.default_rng([config.seed, 2, epoch.number, min(users), min(items), turn.number])
         rounds = schedule.rotation(list(users), list(items), random)
-        tasks = schedule.plan_tasks(rounds, self.blocks.sizes, self._longest_task(), random)
+        tasks = schedule.plan_tasks(rounds, turn.size(self.blocks.sizes), self._longest_task(), random)
         total = sum(task.rows.stop - task.rows.start for task in tasks)
         salt = int(random.integers(2**62))
         kernel, stride = self._kernel(epoch, items), self.width + simd.LANES
@@ -81,7 +81,7 @@ class Engine:
             noise=0,
             sample=False,
             bits=epoch.bits,
-            position=epoch.number * self._ratings,
+            position=epoch.number * self._ratings + turn.start(self._ratings),
         )
         if self.variant.per_row:
             for band in (*users.values(), *items.values()):
@@ -89,7 +89,8 @@ class Engine:
         no_sums = (np.empty(0, f32),) * 2
 
         def run(task: Task) -> tuple[float, Any, float]:
-            ratings = self.blocks.in_order(*task.cell)[task.rows]
+            block = self.blocks.in_order(*task.cell)
+            ratings = block[turn.start(len(block)) :][task.rows]
             step = common._replace(noise=salt + task.start * 0x9E3779B1 % 2**62, position=common.position + task.start)
             bands = users[task.cell[0]], items[task.cell[1]]
             if not epoch.sample:

@@ -1,7 +1,7 @@
 """Cutting an epoch into tasks for threads."""
 
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,28 @@ from mfrec.runtime.threads import cut
 Cell = tuple[int, int]
 LONGEST_TASK = 1 << 26  # ratings * factors: some milliseconds, so that an interrupt is seen soon
 SHORTEST_TASK = 1 << 20  # less does not pay for waking a thread
+
+
+class Turn(NamedTuple):
+    """One of several rotations in an epoch, each over its own slice of every block."""
+
+    number: int = 0
+    of: int = 1
+
+    def start(self, sizes: Any) -> Any:
+        return sizes * self.number // self.of
+
+    def size(self, sizes: Any) -> Any:
+        return sizes * (self.number + 1) // self.of - self.start(sizes)
+
+
+def turns(order: str, bands: int, epoch: int) -> list[Turn]:
+    """Shuffled order asks for well-mixed ratings, and that matters most while the factors grow out of the noise.
+
+    In whole blocks, each pair of bands would grow a direction of its own for the mean rating.
+    """
+    count = 16 if order == "shuffled" and bands > 1 and epoch < 2 else 1
+    return [Turn(number, count) for number in range(count)]
 
 
 class Task(NamedTuple):

@@ -3,14 +3,16 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any, TypeVar
 
 import numpy as np
 import ray
 
-from mfrec.backends.base import Epoch, Job, Outcome, State
+from mfrec.backends.base import Epoch, Job, Outcome, State, combined
 from mfrec.backends.cpu import tables
 from mfrec.backends.cpu.backend import plan_for
+from mfrec.backends.cpu.schedule import turns
 from mfrec.backends.ray.cluster import connect
 from mfrec.backends.ray.worker import Worker
 from mfrec.data.store import Store
@@ -134,16 +136,13 @@ class RayBackend:
     def _sweep(self, epoch: Epoch) -> Outcome:
         count, outcomes = len(self._shards), []
         order = np.random.default_rng([self.job.config.seed, 8, epoch.number]).permutation(count)
-        for stage in range(count):
+        for turn, stage in product(turns(self.job.config.order, len(self.sides[0]), epoch.number), range(count)):
             for n, worker in enumerate(self.workers):
                 shard = order[(stage + n * count // len(self.workers)) % count]
-                self._shards[shard], outcome = worker.sweep.options(num_returns=2).remote(self._shards[shard], epoch)
+                sweep = worker.sweep.options(num_returns=2)
+                self._shards[shard], outcome = sweep.remote(self._shards[shard], epoch, turn)
                 outcomes.append(outcome)
-        losses, gradients, seconds = zip(*ray.get(outcomes), strict=True)
-        if not epoch.sample:
-            return Outcome(sum(losses))
-        users, items = (np.sum(side, 0) for side in zip(*gradients, strict=True))
-        return Outcome(sum(losses), (users, items), sum(seconds) / len(self.workers))
+        return combined(ray.get(outcomes), len(self.workers))
 
     def run_epoch(self, epoch: Epoch) -> Outcome:
         if time.monotonic() - self._saved_at > SNAPSHOT_SECONDS:

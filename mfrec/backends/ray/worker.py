@@ -5,6 +5,7 @@ import numpy as np
 from mfrec.backends.base import Epoch, Outcome
 from mfrec.backends.cpu import tables
 from mfrec.backends.cpu.engine import Bands, Engine
+from mfrec.backends.cpu.schedule import Turn
 from mfrec.config import Config
 from mfrec.data.blocks import Blocks
 from mfrec.data.store import Scale
@@ -29,9 +30,9 @@ class Worker:
     def snapshot(self) -> Bands:
         return self.users
 
-    def sweep(self, items: Bands, epoch: Epoch) -> tuple[Bands, Outcome]:
+    def sweep(self, items: Bands, epoch: Epoch, turn: Turn) -> tuple[Bands, Outcome]:
         items = _own(items)
-        return items, self.engine.sweep(self.users, items, epoch)
+        return items, self.engine.sweep(self.users, items, epoch, turn)
 
     def promote_users(self, wide: np.ndarray) -> int:
         self.engine.promote(self.users, wide)
