@@ -50,10 +50,8 @@ def main():
         rmse = [report["rmse"] for report in reports]
         seconds = statistics.median(report["seconds"]["prepare"] + report["seconds"]["train"] for report in reports)
         share = statistics.median(report["history"][-1]["fp32_share"] for report in reports)
-        print(
-            f"| {name} | {statistics.median(rmse):.4f} | {min(rmse):.4f} | {max(rmse):.4f} | {seconds:.3f} | {share:.0%} |",
-            flush=True,
-        )
+        errors = " | ".join(f"{pick(rmse):.4f}" for pick in (statistics.median, min, max))
+        print(f"| {name} | {errors} | {seconds:.3f} | {share:.0%} |", flush=True)
 
 
 if __name__ == "__main__":

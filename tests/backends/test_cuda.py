@@ -81,6 +81,13 @@ def test_ratings_in_flight_follow_the_data():
     assert ratings_in_flight(10, 1, 4224) == 1
 
 
+def test_the_gpu_script_runs_in_the_interpreter(tmp_path):
+    script, out = ROOT / "experiments/gpu.py", tmp_path / "gpu.md"
+    done = spawn(sys.executable, script, "--tiny", "--out", out, env={"TRITON_INTERPRET": 1})
+    assert done.returncode == 0, done.stderr
+    assert all(row in out.read_text() for row in ("| fp32, order users", "| Torch minibatches", "| CPU backend"))
+
+
 def gap(train, test, **settings):
     assert "TRITON_INTERPRET" not in os.environ
     cpu, gpu = (mfrec.train(train, backend=name, **settings).evaluate(test).rmse for name in ("cpu", "cuda"))

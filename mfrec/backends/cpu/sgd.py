@@ -69,9 +69,9 @@ def add_sample(sums: np.ndarray, group: int, gradient: Any, width: int) -> None:
 
 
 @helper
-def _take_up(held: Any, users: Band, u: int, items: Band, i: int, storage: int, width: int) -> f32:
+def _take_up(held: Any, users: Band, user: Place, items: Band, item: Place, width: int) -> f32:
     """Copy a user's row into `held`, and return its product with an item's."""
-    user, item, products = locate(users, u, storage, width), locate(items, i, storage, width), simd.zeros(LANES)
+    products = simd.zeros(LANES)
     for start in range(0, width, LANES):
         p = read_piece(users.factors, user, start)
         simd.store(held, start, p)
@@ -116,8 +116,10 @@ def sgd_kernel(variant: Variant) -> Any:
         held, other_held = simd.scratch(width), simd.scratch(width)
         u, i = ratings[0].user, ratings[0].item
         other_u, other_i = ratings[min(1, last)].user, ratings[min(1, last)].item
-        scale, score = f32(1), _take_up(held, users, u, items, i, storage, width)
-        other_scale, other_score = f32(1), _take_up(other_held, users, other_u, items, other_i, storage, width)
+        user, other_user = locate(users, u, storage, width), locate(users, other_u, storage, width)
+        item, other_item = locate(items, i, storage, width), locate(items, other_i, storage, width)
+        scale, score = f32(1), _take_up(held, users, user, items, item, width)
+        other_scale, other_score = f32(1), _take_up(other_held, users, other_user, items, other_item, width)
         fetched_u = other_fetched_u = u
         loss, recent, noise = 0.0, f32(0), step.noise
         for n in range(len(ratings)):
@@ -127,6 +129,10 @@ def sgd_kernel(variant: Variant) -> Any:
                 if soon.user != fetched_u:
                     _fetch(users, soon.user, storage, width, half_bytes, per_row)
                 fetched_u, other_fetched_u = other_fetched_u, soon.user
+                if storage == MIXED:
+                    later = ratings[np.uint64(min(n + 2 * ahead, last))]
+                    simd.prefetch(items.places, later.item >> 5, 1)
+                    simd.prefetch(users.places, later.user >> 5, 1)
 
             error = (ratings[np.uint64(n)].value - step.mean) * step.per_unit
             if per_row:
@@ -151,10 +157,9 @@ def sgd_kernel(variant: Variant) -> Any:
             noise = noise * 6364136223846793005 + 1442695040888963407
             after = ratings[np.uint64(min(n + 2, last))]
             next_u, next_i = after.user, after.item
-            item, gain_q, scale = locate(items, i, storage, width), gain_q * scale, scale * keep_p
+            next_item, gain_q, scale = locate(items, next_i, storage, width), gain_q * scale, scale * keep_p
             if next_u == u and other_u != u and scale > SMALLEST_SCALE:
-                next_item, products = locate(items, next_i, storage, width), simd.zeros(LANES)
-                gain_p *= f32(1) / scale
+                gain_p, products = gain_p * (f32(1) / scale), simd.zeros(LANES)
                 for start in range(0, width, LANES):
                     x, y = simd.load(held, start, LANES), read_piece(items.factors, item, start)
                     if start >= frozen:
@@ -165,21 +170,22 @@ def sgd_kernel(variant: Variant) -> Any:
                 score = simd.total(products)
             else:
                 loss, recent = loss + recent, f32(0)
-                user = locate(users, u, storage, width)
                 for start in range(0, width, LANES):
                     x, y = simd.load(held, start, LANES), read_piece(items.factors, item, start)
                     if start >= frozen:
                         write_piece(items.factors, item, start, keep_q * y + gain_q * x, stochastic, noise >> 32)
                     write_piece(users.factors, user, start, scale * x + gain_p * y, stochastic, noise >> 32)
                 simd.barrier()
-                scale, score = f32(1), _take_up(held, users, next_u, items, next_i, storage, width)
+                user = locate(users, next_u, storage, width)
+                scale, score = f32(1), _take_up(held, users, user, items, next_item, width)
                 if other_u == u:  # the other lane has taken up a row that has changed since
-                    other_scale, other_score = f32(1), _take_up(other_held, users, u, items, other_i, storage, width)
+                    other_scale, other_score = f32(1), _take_up(other_held, users, other_user, items, other_item, width)
             simd.barrier()
             if other_i == i:
                 other_score = _product(other_held, items, item, width)
             held, other_held = other_held, held
             scale, score, other_scale, other_score = other_scale, other_score, scale, score
+            user, item, other_user, other_item = other_user, other_item, user, next_item
             u, i, other_u, other_i = other_u, other_i, next_u, next_i
         simd.restore_denormals(mode)
         return loss

@@ -300,10 +300,10 @@ def count_ones(builder: Any, bits: Any) -> Any:
 
 @_gives_nothing
 def prefetch(builder: Any, array: Any, offset: Any, size: Any) -> None:
-    """Start fetching `size` bytes into the cache, to be written."""
+    """Start fetching `size` bytes into the cache."""
     start = _address(builder, array, offset, ir.IntType(8))
     for line in range(0, size.constant, 64):
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [_I32(line)]), _I32(1), _I32(3), _I32(1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [_I32(line)]), _I32(0), _I32(3), _I32(1))
 
 
 @_gives_nothing

@@ -13,8 +13,7 @@ from mfrec.backends.base import Epoch, Job, Outcome, State, combined
 from mfrec.backends.cpu import tables
 from mfrec.backends.cpu.backend import plan_for
 from mfrec.backends.cpu.schedule import turns
-from mfrec.backends.ray.cluster import connect
-from mfrec.backends.ray.worker import Worker
+from mfrec.backends.ray.cluster import connect, dismiss, hire
 from mfrec.data.store import Store
 from mfrec.errors import InputError, MfrecError, warn
 from mfrec.runtime.threads import share_out
@@ -51,26 +50,28 @@ class RayBackend:
         self._saved_at = 0.0
         self._since: list[Callable[[], Any]] = []
         self.workers: list[Any] = []
-        self._start()
+        self._surviving(self._start)
 
     def _start(self) -> None:
         """New workers, as of the last snapshot."""
-        job, actor = self.job, ray.remote(Worker).options(**self._options)
-        self._stop()
-        self.workers = [actor.remote(job.config, job.scale, own, job.group_counts) for own in self._blocks]
+        job = self.job
+        self._stop(healthy=False)
+        self.workers = hire(len(self._blocks), self._options)
+        pairs = zip(self.workers, self._blocks, strict=True)
+        begun = [worker.begin.remote(job.config, job.scale, own, job.group_counts) for worker, own in pairs]
         try:
-            self._restore(START_SECONDS)
+            ray.get(begun, timeout=START_SECONDS)
         except ray.exceptions.GetTimeoutError:
-            self._stop()
+            self._stop(healthy=False)
             raise MfrecError(f"The cluster had no room for the workers within {START_SECONDS} s.") from None
+        self._restore()
 
-    def _restore(self, timeout: float | None = None) -> None:
+    def _restore(self) -> None:
         users, self._shards = self._saved[0] or [{}] * len(self.workers), list(self._saved[1])
-        ray.get([worker.load.remote(own) for worker, own in zip(self.workers, users, strict=True)], timeout=timeout)
+        ray.get([worker.load.remote(own) for worker, own in zip(self.workers, users, strict=True)])
 
-    def _stop(self) -> None:
-        for worker in self.workers if ray.is_initialized() else ():
-            ray.kill(worker)
+    def _stop(self, healthy: bool) -> None:
+        dismiss(self.workers, healthy)
         self.workers = []
 
     def _surviving(self, operation: Callable[[], Result]) -> Result:
@@ -175,5 +176,5 @@ class RayBackend:
         return self._bytes
 
     def close(self) -> None:
-        self._stop()
+        self._stop(healthy=True)
         self._blocks, self._watched, self._shards, self._saved, self._since = [], {}, [], ([], []), []

@@ -9,6 +9,7 @@ from unittest import mock
 
 import ray
 
+from mfrec.backends.ray.worker import Worker
 from mfrec.config import Config
 from mfrec.errors import InputError
 
@@ -18,6 +19,7 @@ _LOCAL_ENVIRONMENT = {
 }
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _own_cluster = False
+_idle: list[Any] = []  # workers of our own cluster, kept for the next run: one takes seconds to start
 
 
 def _start_local() -> None:
@@ -37,6 +39,7 @@ def connect(config: Config) -> dict[str, Any]:
     if ray.is_initialized() and _own_cluster and config.address:
         ray.shutdown()
     if not ray.is_initialized():
+        _idle.clear()
         handler = signal.getsignal(signal.SIGTERM)  # Ray would replace it
         try:
             ray.init(config.address, **_QUIET) if config.address else _start_local()
@@ -56,3 +59,16 @@ def connect(config: Config) -> dict[str, Any]:
             "Lower --workers or --threads."
         )
     return {"num_cpus": config.threads, "scheduling_strategy": "SPREAD"}
+
+
+def hire(count: int, options: dict[str, Any]) -> list[Any]:
+    return [_idle.pop() if _idle else ray.remote(Worker).options(**options).remote() for _ in range(count)]
+
+
+def dismiss(workers: list[Any], healthy: bool) -> None:
+    for worker in workers if ray.is_initialized() else ():
+        if healthy and _own_cluster:
+            worker.forget.remote()
+            _idle.append(worker)
+        else:
+            ray.kill(worker)

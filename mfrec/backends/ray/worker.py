@@ -17,9 +17,12 @@ def _own(bands: Bands) -> Bands:
 
 
 class Worker:
-    def __init__(self, config: Config, scale: Scale, blocks: Blocks, group_counts: tuple[int, int]) -> None:
+    def begin(self, config: Config, scale: Scale, blocks: Blocks, group_counts: tuple[int, int]) -> None:
         self.engine = Engine(config, scale, blocks, group_counts)
         self.users: Bands = {}
+
+    def forget(self) -> None:
+        vars(self).clear()
 
     def sums(self, side: int, other: np.ndarray, weight: float) -> dict[int, np.ndarray]:
         return self.engine.sums(side, other, weight)

@@ -1,0 +1,49 @@
+"""Benchmarks beside the peers, which are installed into an environment of their own on the first run.
+
+    python experiments/benchmark.py [NAME ...] [--data FOLDER] [--write]
+
+FOLDER holds real splits, as for evaluate.py; benchmarks that need it are skipped without. Each prints Markdown
+tables. --write also puts them into the docs, between the comments that carry their names.
+"""
+
+import argparse
+import importlib
+import re
+
+import peers
+
+SYNTHETIC = ["rate", "avx2", "techniques", "precision", "command", "reading", "topn", "kernels", "disk", "cluster"]
+REAL = ["time_to_rmse", "accuracy", "ranking", "updates"]
+
+
+def publish(name, table):
+    pattern = re.compile(rf"(<!-- {name} -->\n).*?(<!-- /{name} -->)", re.DOTALL)
+    for page in [peers.ROOT / "README.md", *peers.ROOT.glob("docs/*.md")]:
+        text = page.read_text()
+        if pattern.search(text):
+            page.write_text(pattern.sub(lambda match: f"{match[1]}{table}\n{match[2]}", text))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(SYNTHETIC + REAL))
+    parser.add_argument("--data", metavar="FOLDER")
+    parser.add_argument("--write", action="store_true")
+    args = parser.parse_args()
+    known = SYNTHETIC + REAL * bool(args.data)
+    if unknown := set(args.names) - set(known):
+        parser.error(f"{', '.join(unknown)}: unknown, or in need of --data")
+    peers.enter()
+    from mfrec.runtime.host import cpu_count, cpu_name
+
+    print(f"{cpu_name()}, {cpu_count()} processors")
+    for name in args.names or known:
+        module = importlib.import_module(f"benchmarks.{name}")
+        for title, table in module.run(args.data) if name in REAL else module.run():
+            print(f"\n## {title}\n\n{table}", flush=True)
+            if args.write:
+                publish(title, table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""One module for each benchmark. Its `run` yields (name, Markdown table)."""

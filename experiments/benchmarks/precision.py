@@ -1,0 +1,39 @@
+"""Speed and memory of each precision, over whole runs in the paper's setting."""
+
+import functools
+import tempfile
+
+from benchmarks.common import MFREC, PAPER, SHAPES, THREADS, open_loop, shape, table, watch
+
+VARIANTS = {
+    "fp32": {"precision": "fp32"},
+    "fp16, nearest": {"precision": "fp16", "rounding": "nearest"},
+    "fp16, stochastic": {"precision": "fp16"},
+    "switch": {"precision": "switch"},
+    "mascot": {"precision": "mascot"},
+}
+
+
+def whole_runs(name):
+    """The runs take turns epoch by epoch."""
+    loops = {label: open_loop(shape(name), **PAPER | own) for label, own in VARIANTS.items()}
+    for _ in zip(*(loop.epochs() for loop in loops.values()), strict=True):
+        pass
+    spent = {label: sum(record["seconds"] for record in loop.history) for label, loop in loops.items()}
+    for label, loop in loops.items():
+        last, rate = loop.history[-1], len(shape(name)) * len(loop.history) / spent[label] / 1e6
+        cells = f"{rate:.1f}", f"{spent['fp32'] / spent[label]:.2f}", f"{last['fp32_share']:.0%}"
+        yield [name, label, *cells, f"{last['factor_bytes'] / 1e6:.0f}"]
+
+
+def run():
+    rows = [row for name in ("1M × 625K", "ML-10M shape") for row in whole_runs(name)]
+    header = ["Synthetic data", "Precision", "Million updates/s", "Times fp32", "Rows in fp32", "Factors, MB"]
+    yield "precision-speed", table(header, rows)
+    with tempfile.TemporaryDirectory() as folder:
+        kind, count = SHAPES["1M × 625K"]
+        watch(*MFREC, "synth", "--shape", kind, "--ratings", count // 4, "--out", path := f"{folder}/r.parquet")
+        train = functools.partial(watch, *MFREC, "train", path, "--epochs", 2, "--threads", THREADS, "--json")
+        runs = {precision: train("--precision", precision) for precision in ("fp32", "fp16")}
+    rows = [[name, f"{own.json['factor_bytes'] / 1e6:.0f}", f"{own.peak:.0f}"] for name, own in runs.items()]
+    yield "precision-memory", table(["1M × 625K, 10M ratings", "Factors, MB", "Peak of the process, MB"], rows)

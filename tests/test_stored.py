@@ -1,0 +1,54 @@
+"""Files that releases have written. They are never made anew: a new format version adds a folder."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import mfrec
+from mfrec.data.prepared import PREPARED
+from mfrec.model.file import MODEL
+from mfrec.training.checkpoint import CHECKPOINT
+from tests.helpers import ROOT, triplets
+
+STORED = ROOT / "tests/stored"
+RATINGS = STORED / "ratings.csv"
+
+
+def stored(pattern):
+    return pytest.mark.parametrize("path", sorted(STORED.glob(pattern)), ids=lambda path: path.name)
+
+
+def expected(path):
+    return json.loads(path.with_suffix(".json").read_text())
+
+
+def test_each_format_has_a_file_of_every_version():
+    for name, form in {"model": MODEL, "checkpoint": CHECKPOINT, "prepared": PREPARED}.items():
+        assert all(list(STORED.glob(f"{name}-{version}*")) for version in range(1, form.version + 1))
+
+
+@stored("model-*.safetensors")
+def test_a_model_answers_as_it_did(path):
+    model, then = mfrec.load(path), expected(path)
+    assert model.predict("u1", ["i0", "Amélie", "new"]).tolist() == pytest.approx(then["predictions"], rel=1e-5)
+    assert [item for item, _ in model.recommend("u1")] == then["list"]
+    assert model.config | then["config"] == model.config and model.history == then["history"]
+    assert len(mfrec.update(model, mfrec.Ratings.from_arrays(["new"], ["i0"], [4])).user_ids) == len(model.user_ids) + 1
+
+
+@stored("checkpoint-*.safetensors")
+def test_a_checkpoint_goes_on_to_the_same_end(path, tmp_path):
+    then = expected(path)
+    model = mfrec.train(RATINGS, checkpoint=shutil.copy(path, tmp_path), resume=True, **then["settings"])
+    assert model.history[:2] == then["history"]
+    np.testing.assert_allclose(model.predict("u1", ["i0", "Amélie", "new"]), then["predictions"], rtol=2e-3)
+
+
+@stored("prepared-*")
+def test_a_prepared_folder_holds_its_ratings(path):
+    ratings, plain = mfrec.read_ratings(path), mfrec.read_ratings(RATINGS)
+    assert sorted(triplets(ratings)) == sorted(triplets(plain))
+    assert ratings.describe() == pytest.approx(plain.describe())
+    assert mfrec.train(ratings, factors=8).evaluate(plain).rmse < np.std(plain.to_arrays()[2])
