@@ -46,7 +46,7 @@ def penalties(counts: np.ndarray, config: Config) -> np.ndarray:
 
 
 def _passes(config: Config) -> int:
-    """Over the ratings, for each part of the start. More gain about 0.1% of RMSE, which a short run would not pay for."""
+    """Over the ratings, for each part of the start. More gain 0.1% of RMSE, and would weigh on a short run."""
     return 2 if config.epochs < 8 else 4
 
 
