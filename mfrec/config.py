@@ -15,7 +15,17 @@ IMPLICIT = 16  # item factors that --implicit sets: one vector of the CPU kernel
 ADAPTIVE = ("switch", "mascot")
 UPDATE_SETTINGS = ("epochs", "lr", "seed", "threads", "deterministic")
 HARDWARE = ("backend", "threads", "workers", "address")  # where a run takes place, not what it is
+METRICS = ("rmse", "mae", "rmse_warm", "ndcg", "recall")  # that sum up a run
+MAIN_METRIC = {"squared": "rmse", "softmax": "ndcg"}
 BASELINES = ("mpt", "muppet", "afp")
+# (setting, values): the settings that do nothing otherwise
+ONLY_WITH = {
+    ("loss", ("softmax",)): ("negatives",),
+    ("optimizer", ("sgd",)): ("lr_decay",),
+    ("precision", ("fp16", *ADAPTIVE)): ("rounding",),
+    ("precision", ADAPTIVE): ("threshold", "sample_share", "interval", "first_check"),
+    ("precision", ("mascot",)): ("groups",),
+}
 
 
 @dataclass(frozen=True)
@@ -96,10 +106,10 @@ class Config(Settings):
     lr: float = _setting(None, float, "Training", "Initial step. Default: chosen for the optimizer and the epochs.", 1e-12, 1e6)
     lr_decay: float = _setting(0.1, float, "Training", "With sgd, epoch t has the step lr / (1 + lr_decay * t^1.5).")
     reg: float = _setting(None, float, "Training", "A row with n ratings has the penalty reg + reg_count / n. Default: found on a sample of the training ratings.", 0, 1e6)
-    reg_count: float = _setting(None, float, "Training", "See reg.", 0, 1e6)
-    init_std: float = _setting(None, float, "Training", "Deviation of the initial factors.", 0, 100)
+    reg_count: float = _setting(None, float, "Training", "The part of the penalty that falls with a row's ratings. Default: found with reg.", 0, 1e6)
+    init_std: float = _setting(None, float, "Training", "Deviation of the initial factors. Default: chosen for the optimizer and the epochs.", 0, 100)
     order: str = _setting("users", str, "Training", "Visit ratings by user (faster) or shuffled.", choices="users shuffled")
-    seed: int = _setting(0, int, "Training", "Seed of the split, the initial factors and the order.", 0, 2**32 - 1)
+    seed: int = _setting(0, int, "Training", "Seed of all random choices.", 0, 2**32 - 1)
 
     precision: str = _setting("fp32", str, "Precision", "How factors are stored.", choices="fp32 fp16 switch mascot mpt muppet afp")
     rounding: str = _setting(None, str, "Precision", "To fp16. Default: stochastic for fp16, else nearest.", choices="stochastic nearest")
@@ -110,8 +120,8 @@ class Config(Settings):
     first_check: int = _setting(5, int, "Precision", "Epochs before the first check, which sets the baseline.", 0, 1_000_000)
 
     backend: str = _setting("auto", str, "Hardware", "Where to train. auto says what it chose.", choices="auto cpu cuda ray")
-    threads: int = _setting(None, int, "Hardware", "CPU threads; with ray, of each worker. Default: all that this process may use, shared among the workers.", 1, 1024)
-    workers: int = _setting(None, int, "Hardware", "ray: worker processes. Default: 2.", 1, 512)
+    threads: int = _setting(None, int, "Hardware", "CPU threads. Default: all that this process may use.", 1, 1024)
+    workers: int = _setting(None, int, "Hardware", "ray: worker processes. Each has --threads threads, or else its share of this machine's. Default: 2.", 1, 512)
     address: str = _setting(None, str, "Hardware", "ray: the cluster to join. Default: start one on this machine's loopback.")
     deterministic: bool = _setting(False, bool, "Hardware", "The same factors, bit for bit, on any number of threads.")
     # fmt: on
@@ -180,9 +190,9 @@ class Run(Settings):
     """What one run is measured on, and what it keeps on disk."""
 
     test: Any = _setting(None, object, "Data", "Ratings to report the RMSE on. They never steer training.")
-    holdout: float = _setting(None, float, "Data", "Share of the ratings to test on instead. Without test, the command line holds out 0.1.", 0, 0.99)
+    holdout: float = _setting(None, float, "Data", "Share of the ratings to test on, if there is no --test. Default: 0.1.", 0, 0.99)
     split: str = _setting("random", str, "Data", "Hold out at random, the newest ratings (time), or each user's newest (last).", choices="random time last")
-    validation: Any = _setting(None, object, "Data", "Ratings to score each epoch on. Without them, patience takes a twentieth of the training ratings.")
+    validation: Any = _setting(None, object, "Data", "Ratings that may steer the choice of epoch or settings. Default: a slice of the training ratings, where one is needed.")
     checkpoint: str = _setting(None, str, "Data", "Save the whole training state to this file after each epoch.")
     resume: bool = _setting(False, bool, "Data", "Go on from the checkpoint, if it exists.")
     # fmt: on
@@ -223,5 +233,7 @@ def sort_settings(values: Mapping[str, Any], *groups: type[Settings]) -> list[An
     known = [name for group in names for name in group]
     for key in values:
         if key not in known:
+            if "variants" in values:
+                raise InputError("This config describes an experiment. Run it with 'mfrec experiment'.")
             raise InputError(f"Unknown setting {key!r}. {suggest(str(key).lower(), known)}")
     return [group(**{n: values[n] for n in own if n in values}) for group, own in zip(groups, names, strict=True)]

@@ -12,7 +12,7 @@ from mfrec.config import Config, Reading, sort_settings
 
 @with_flags(Reading)
 def inspect(
-    paths: Annotated[list[str], typer.Argument(metavar="RATINGS...|MODEL", help="Ratings, or a model file.")],
+    paths: Annotated[list[str], typer.Argument(metavar="RATINGS|MODEL", help="Ratings, or a model file.")],
     json: Json = False,
     **reading: Any,
 ) -> None:
@@ -26,9 +26,7 @@ def inspect(
 
 @with_flags(Config, Reading, only=["loss", *vars(Reading())])
 def prepare(
-    ratings: Annotated[
-        list[str], typer.Argument(metavar="RATINGS...", help="Files, a folder, or - for standard input.")
-    ],
+    ratings: Annotated[list[str], typer.Argument(metavar="RATINGS", help="Files, a folder, or - for standard input.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
     bands: Annotated[
         int | None,

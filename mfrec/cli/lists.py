@@ -25,8 +25,10 @@ Exclude = Annotated[str | None, typer.Option(metavar="FILE", help="Never list th
 @with_flags(Ranking, Reading)
 def recommend(
     model: ModelPath,
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
-    user: Annotated[list[str] | None, typer.Option(metavar="ID...", help="Recommend for these users.")] = None,
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="ID")] = None,
+    user: Annotated[
+        list[str] | None, typer.Option(metavar="ID...", help="Recommend for these users, separated by spaces.")
+    ] = None,
     everyone: Annotated[bool, typer.Option("--all", help="Recommend for every user of the model.")] = False,
     ratings: Annotated[
         str | None, typer.Option(metavar="FILE", help="Recommend for new users, from their ratings.")
@@ -44,7 +46,7 @@ def recommend(
     from mfrec.data.ratings import need_for, open_store
 
     if bool(user) + everyone + bool(ratings) != 1 or (more and not user):
-        raise InputError("Say for whom, with one of --user ID..., --all and --ratings FILE.")
+        raise InputError("Say for whom, with exactly one of --user ID..., --all and --ratings FILE.")
     options, reading = sort_settings(settings, Ranking, Reading)
     check_out(out, model, ratings, titles, candidates, exclude)
     loaded = mfrec.load(model)
@@ -68,7 +70,7 @@ def recommend(
 def similar(
     model: ModelPath,
     item: Annotated[list[str], typer.Option(metavar="ID...", help="Find items like these.")],
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="ID")] = None,
     titles: Titles = None,
     candidates: Candidates = None,
     exclude: Exclude = None,

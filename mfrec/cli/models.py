@@ -36,7 +36,7 @@ def evaluate(
 def predict(
     model: ModelPath,
     pairs: Annotated[
-        list[str], typer.Argument(metavar="PAIRS...", help="Files of user and item; more columns are ignored.")
+        list[str], typer.Argument(metavar="PAIRS", help="Files of user and item; more columns are ignored.")
     ],
     out: TableOut = None,
     **reading: Any,

@@ -13,9 +13,9 @@ from mfrec.config import Settings, rule_of
 
 ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="A model file.", show_default=False)]
 _RATINGS_HELP = "Files of ratings, a folder of them, a prepared folder, or - for standard input."
-RatingsPaths = Annotated[list[str], typer.Argument(metavar="RATINGS...", help=_RATINGS_HELP, show_default=False)]
+RatingsPaths = Annotated[list[str], typer.Argument(metavar="RATINGS", help=_RATINGS_HELP, show_default=False)]
 RatingsOrSample = Annotated[
-    list[str] | None, typer.Argument(metavar="[RATINGS]...", help=f"{_RATINGS_HELP} Default: a synthetic sample.")
+    list[str] | None, typer.Argument(metavar="RATINGS", help=f"{_RATINGS_HELP} Default: a synthetic sample.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 ConfigFile = Annotated[str | None, typer.Option("--config", metavar="FILE", help="YAML settings. Flags override them.")]
@@ -25,9 +25,15 @@ TableOut = Annotated[
 
 
 def with_flags(
-    *groups: type[Settings], only: Collection[str] = (), without: Collection[str] = (), defaults: bool = True
+    *groups: type[Settings],
+    only: Collection[str] = (),
+    without: Collection[str] = (),
+    defaults: Collection[str] | None = None,
 ) -> Callable[[Any], Any]:
-    """Give a command's `**settings` one flag for each field. A flag that is not given arrives as None."""
+    """Give a command's `**settings` one flag for each field. A flag that is not given arrives as None.
+
+    `defaults` names the flags whose help shows its default, if not all do.
+    """
 
     def decorate(command: Any) -> Any:
         signature = inspect.signature(command)
@@ -40,7 +46,7 @@ def with_flags(
             text = f"{rule.help} One of {', '.join(rule.choices)}." if rule.choices else rule.help
             default = ("on" if setting.default else "off") if isinstance(setting.default, bool) else setting.default
             text += "" if default is None else f" Default: {default}."
-            text = text if defaults else text.partition(" Default:")[0]
+            text = text if defaults is None or setting.name in defaults else text.partition(" Default:")[0]
             metavar = {int: "N", float: "X", object: "FILE", bool: None}.get(rule.kind, "TEXT")
             option = typer.Option(names, help=text, metavar=metavar, rich_help_panel=rule.panel, show_default=False)
             annotation = Annotated[bool | None if rule.kind is bool else str | None, option]  # type: ignore[valid-type]
@@ -55,15 +61,9 @@ def with_flags(
 
 
 def merged(config_file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
-    """Flags over the config file."""
-    from mfrec.runtime.yamlfile import read_yaml
+    from mfrec.runtime.yamlfile import over_config
 
-    settings = read_yaml(config_file) if config_file else {}
-    given = {name: value for name, value in flags.items() if value is not None}
-    rivals = {"test", "holdout", "folds"}  # they answer one question, so any such flag overrides all such keys
-    if rivals & given.keys():
-        settings = {name: value for name, value in settings.items() if name not in rivals}
-    return {name: value for name, value in settings.items() if value is not None} | given
+    return over_config(flags | {"config": config_file})
 
 
 def ratings_or_sample(paths: list[str] | None) -> Any:

@@ -1,10 +1,10 @@
 """Results on standard output, as a table or CSV, and notes on standard error. The user's text stays text."""
 
 import json
-import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mfrec.errors import InputError
@@ -26,12 +26,15 @@ def note(text: str) -> None:
 
 
 def check_out(out: str | None, *inputs: object) -> None:
-    """Refuse at once an output that cannot be written, or that would replace an input."""
+    """Refuse at once an output that cannot be written, or that would replace an input. Inputs may be lists."""
     from mfrec.runtime.files import check_writable
 
-    if out is not None:
-        check_writable(out)
-        if any(isinstance(path, str) and os.path.realpath(path) == os.path.realpath(out) for path in inputs):
+    if out is None:
+        return
+    check_writable(out)
+    target = Path(out).resolve()
+    for path in (path for own in inputs for path in (own if isinstance(own, list) else [own])):
+        if isinstance(path, str) and target.exists() and target.is_relative_to(Path(path).resolve()):
             raise InputError(f"{out} is also an input of this command. Write to another file.")
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from mfrec.cli.output import note
-from mfrec.config import Config, Run
+from mfrec.config import ADAPTIVE, Config, Run
 
 if TYPE_CHECKING:
     from mfrec.training.trainer import Trainer
@@ -57,7 +57,7 @@ def _show_progress(trainer: "Trainer") -> None:
         figures = [
             f"{name.replace('_', ' ')} {value:.4f}" for name, value in record.items() if name.endswith(("rmse", "loss"))
         ]
-        mixed = config["precision"] in ("switch", "mascot")
+        mixed = config["precision"] in ADAPTIVE
         return ", ".join(figures + [f"fp32 {record['fp32_share']:.0%}"] * mixed)
 
     if not sys.stderr.isatty():

@@ -8,13 +8,14 @@ import typer
 
 from mfrec.cli.options import ConfigFile, Json, RatingsOrSample, merged, ratings_or_sample, with_flags
 from mfrec.cli.output import check_out, note, print_facts, print_rows
-from mfrec.config import Config, Reading, Run, Study, sort_settings
+from mfrec.config import MAIN_METRIC, Config, Reading, Run, Study, sort_settings
 from mfrec.errors import InputError, MfrecError
 
+FEW_TRIALS = 10  # Optuna draws this many at random before it learns from any
 _NOT_TUNED = ("holdout", "checkpoint", "resume", "folds")
 
 
-@with_flags(Study, Run, Config, Reading, without=_NOT_TUNED)
+@with_flags(Study, Run, Config, Reading, without=_NOT_TUNED, defaults=["budget"])
 def tune(
     ratings: RatingsOrSample = None,
     out: Annotated[str | None, typer.Option(metavar="FILE", help="Write the winner here, for train --config.")] = None,
@@ -22,7 +23,10 @@ def tune(
     json: Json = False,
     **flags: Any,
 ) -> None:
-    """Search for better settings within a time budget. Settings that you give stay as they are."""
+    """Search for better settings within a time budget.
+
+    It tries lr, reg, reg-count, init-std, epochs, factors and implicit. Settings that you give stay as they are.
+    """
     start = time.monotonic()
     from mfrec.runtime.yamlfile import write_yaml
     from mfrec.studies.tuning import Tuner
@@ -32,6 +36,8 @@ def tune(
     check_out(out, *(ratings or ()), config, run.test, run.validation)
     tuner = Tuner(ratings_or_sample(ratings), {k: v for k, v in settings.items() if k not in vars(study)})
     result = tuner.tune(start + study.budget, study.trials, note)
+    if result["trials"] < FEW_TRIALS:
+        note(f"Only {result['trials']} trial(s) ran. Raise --budget or --trials, or fix fewer settings.")
     if out:
         write_yaml(out, result["config"])
         note(f"Wrote the settings. Use them with: mfrec train RATINGS --config {out}")
@@ -44,7 +50,7 @@ def experiment(
     file: Annotated[str, typer.Argument(metavar="FILE.yaml", help="Data sets, variants and seeds.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder for results. Runs already in it are kept.")],
     ratings: Annotated[
-        list[str] | None, typer.Argument(metavar="[RATINGS]...", help="Use these instead of the file's data sets.")
+        list[str] | None, typer.Argument(metavar="RATINGS", help="Use these instead of the file's data sets.")
     ] = None,
     **flags: Any,
 ) -> None:
@@ -68,7 +74,7 @@ def experiment(
     results, total = [], len(plan.data) * len(plan.variants) * len(plan.seeds)
     for result, kept in run_experiment(plan, out):
         results.append(result)
-        metric = "rmse" if result.get("rmse") is not None else "ndcg"
+        metric = MAIN_METRIC[result["config"]["loss"]]
         outcome = f"failed: {result['error']}" if result["error"] else f"{metric} {result[metric]:.4f}"
         name = "{dataset}, {variant}, seed {seed}".format(**result)
         note(f"{len(results)}/{total} {name}: {outcome}{' (kept from before)' * kept}")

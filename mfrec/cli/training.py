@@ -18,7 +18,7 @@ from mfrec.cli.options import (
 )
 from mfrec.cli.output import check_out, note, print_facts
 from mfrec.cli.progress import follow
-from mfrec.config import UPDATE_SETTINGS, Config, Reading, Run, Study, sort_settings
+from mfrec.config import MAIN_METRIC, METRICS, ONLY_WITH, UPDATE_SETTINGS, Config, Reading, Run, Study, sort_settings
 from mfrec.errors import InputError
 
 DEFAULT_HOLDOUT = 0.1
@@ -37,6 +37,7 @@ def train(
     settings = merged(config, flags)
     folds = Study(folds=settings.pop("folds", None)).folds
     asked, _, run = sort_settings(settings, Config, Reading, Run)
+    _point_out_idle(flags, asked)
     outputs = [path for path in (run.checkpoint, out, report) if path]
     for path in outputs:
         check_out(path, *(ratings or ()), config, run.test, run.validation)
@@ -54,13 +55,21 @@ def train(
 
         report_runs(", ".join(ratings or ["synthetic sample"]), result.get("folds", [result]), not ratings, report)
         note(f"Wrote the report to {report}.")
-    shown = {
-        key: result.get(key) for name in ("rmse", "mae", "rmse_warm", "ndcg", "recall") for key in (name, f"{name}_std")
-    }
+    shown = {key: result.get(key) for name in METRICS for key in (name, f"{name}_std")}
     if not folds:
         shown |= {f"test_{name}": count for name, count in result["test"].items() if result["test"]["ratings"]}
         shown |= {"updates_per_second": result["updates_per_second"], "seconds": result["seconds"]["total"]}
     print_facts(result, json, shown)
+
+
+def _point_out_idle(flags: dict[str, Any], config: Config) -> None:
+    """Only flags: a config file may well hold settings that a flag has made idle."""
+    for (name, values), dependents in ONLY_WITH.items():
+        for dependent in dependents:
+            if flags[dependent] is not None and getattr(config, name) not in values:
+                note(
+                    f"warning: --{dependent.replace('_', '-')} has an effect only with --{name} {' or '.join(values)}."
+                )
 
 
 def _train_once(source: Any, settings: dict[str, Any], asked: Config, run: Run, out: str | None) -> dict[str, Any]:
@@ -83,7 +92,7 @@ def _cross_validate(source: Any, folds: int, settings: dict[str, Any], out: str 
     ratings, reports = mfrec.Ratings(open_store(source, reading, need_for(asked.loss), threads=asked.threads)), []
     for report in fold_reports(ratings, folds, settings):
         reports.append(report)
-        metric = "ndcg" if asked.loss == "softmax" else "rmse"
+        metric = MAIN_METRIC[asked.loss]
         note(f"fold {len(reports)}/{folds}: {metric} {report[metric]:.4f}")
     if out:
         mfrec.train(ratings, **settings).save(out)
@@ -91,7 +100,7 @@ def _cross_validate(source: Any, folds: int, settings: dict[str, Any], out: str 
     return summarize(reports)
 
 
-@with_flags(Config, Reading, only=[*UPDATE_SETTINGS, *vars(Reading())], defaults=False)
+@with_flags(Config, Reading, only=[*UPDATE_SETTINGS, *vars(Reading())], defaults=[])
 def update(
     model: ModelPath,
     ratings: RatingsPaths,

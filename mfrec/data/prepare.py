@@ -22,7 +22,7 @@ from mfrec.data.readers import Paths, read_batches
 from mfrec.data.repeats import resolve_repeats
 from mfrec.data.store import Triplets
 from mfrec.errors import InputError
-from mfrec.runtime.files import PathLike, replacing
+from mfrec.runtime.files import PathLike, remove_leftovers, replacing
 from mfrec.runtime.host import cpu_count
 
 PART = 6_000_000  # ratings that are sorted at a time
@@ -119,6 +119,7 @@ def prepare(sources: Paths, folder: PathLike, reading: Reading, need: Need, band
     _check_target(Path(folder), sources)
     name = ", ".join(map(str, sources)) if isinstance(sources, list | tuple) else str(sources)
     times = reading.duplicates == "latest"
+    remove_leftovers(folder)
     with replacing(folder) as target:
         target.mkdir()
         spill, parts = (target.with_name(f"{target.name}.{role}") for role in ("spill", "parts"))

@@ -1,6 +1,5 @@
 """Ratings on disk: blocks in one memory-mapped file, beside an index. docs/formats.md describes the folder."""
 
-import copy
 import functools
 import os
 from collections.abc import Iterator
@@ -21,11 +20,17 @@ from mfrec.runtime.tensorfile import Format, expect
 
 PREPARED = Format("prepared index", 1)
 INDEX, RATINGS = "mfrec-index.safetensors", "mfrec-ratings.bin"
-NO_TIMES = "A prepared folder keeps none: split the ratings first, and prepare each part."
+_WITHOUT_TIMES = "A prepared folder keeps none: split the ratings first, and prepare each part."
 
 
 def is_prepared(path: object) -> bool:
     return isinstance(path, str | os.PathLike) and any(Path(path, name).exists() for name in (INDEX, RATINGS))
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    if not path.is_file():
+        raise InputError(f"Cannot read {path}. On a cluster, every node must see the folder at this path.")
+    return path.stat().st_size, path.stat().st_mtime_ns
 
 
 class Cut(NamedTuple):
@@ -47,21 +52,23 @@ class DiskBlocks(Blocks):
         self.cuts: tuple[Cut, ...] = ()
         self.plan = Plan(self.bands, "runs", 0, 1)
         self._checked: set[tuple[int, int]] = set()
+        self._stamp = _stamp(path)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "ratings"}
+        return {name: value for name, value in vars(self).items() if name != "ratings"} | {"_checked": set()}
 
     @functools.cached_property
     def ratings(self) -> np.ndarray:  # type: ignore[override]
-        if not self.path.is_file():
-            raise InputError(f"Cannot read {self.path}. On a cluster, every node must see the folder at this path.")
-        if self.path.stat().st_size != self.starts[-1] * RATING.itemsize:
+        if _stamp(self.path) != self._stamp:
+            raise InputError(f"{self.path} has changed since it was opened.")
+        if self._stamp[0] != self.starts[-1] * RATING.itemsize:
             raise InputError(f"{self.path} is damaged: its size does not fit its index. Run 'mfrec prepare' again.")
         return np.asarray(np.memmap(self.path, RATING, "r"))
 
     def changed(self, **attributes: Any) -> "DiskBlocks":
-        other = copy.copy(self)
-        vars(other).update(attributes)
+        """A copy on the same mapping, which stays whole even if the folder is prepared anew."""
+        other = object.__new__(DiskBlocks)
+        vars(other).update(vars(self) | attributes)
         return other
 
     def of_users(self, bands: range) -> "DiskBlocks":
@@ -109,7 +116,7 @@ class Prepared(Store):
 
     def split(self, share: float, seed: int, by: str) -> tuple[Store, Store]:
         if by != "random":
-            raise InputError(f"--split {by} needs timestamps. {NO_TIMES}")
+            raise InputError(f"--split {by} needs timestamps. {_WITHOUT_TIMES}")
         sizes, count = self._stored.sizes, held_out_count(len(self), share)
         running = np.round(np.cumsum(sizes) * (count / len(self))).astype(np.int64)
         held = np.minimum(np.diff(running, prepend=0).reshape(sizes.shape), sizes)
@@ -124,7 +131,7 @@ class Prepared(Store):
     def in_memory(self) -> Coo:
         check_memory(24 * len(self), "This command holds a prepared folder's ratings in memory; give it fewer.")
         user, item, value = map(np.concatenate, zip(*self.batches(), strict=True))
-        return Coo(user, item, value, self.ids, NO_TIMES, self.duplicates)
+        return Coo(user, item, value, self.ids, _WITHOUT_TIMES, self.duplicates)
 
 
 def write_index(folder: Path, ratings: Prepared) -> None:

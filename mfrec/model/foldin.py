@@ -39,6 +39,7 @@ def solve_softmax(
 def fold_in(weights: Weights, config: dict[str, Any], ratings: Store) -> Weights:
     """These weights with a row for each user in `ratings`, fitted to those ratings alone."""
     coo, items, scale = ratings.in_memory(), weights.items, weights.scale
+    weights.check_scale(coo)
     item = items.ids.find(coo.ids[1].names)[coo.item]
     known = item < len(items.ids)
     if not known.all():

@@ -93,7 +93,7 @@ def measure_errors(weights: Weights, ratings: Store, threads: int | None = None)
         warn(
             f"NO test pair is known to the model, so the scores say nothing. The test ratings have user "
             f"{user_id!r} and item {item_id!r}; training had user {known[0]!r} and item {known[1]!r}. "
-            "Check the spelling of the ids, and --columns."
+            "Check the spelling of the ids, and --columns; or there are too few ratings to hold any out."
         )
     count = len(ratings)
     if np.isinf(weights.scale.high):  # a model of clicks predicts no ratings

@@ -11,6 +11,7 @@ import numpy as np
 
 from mfrec.data.ids import IdMap
 from mfrec.data.store import Scale, Store, Triplets
+from mfrec.errors import warn
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.threads import cut, parallel
 
@@ -83,6 +84,14 @@ class Weights(NamedTuple):
     def indices(self, ratings: Store) -> tuple[np.ndarray, np.ndarray]:
         """Our index for each of these ratings' user indices, and item indices."""
         return self.users.ids.find(ratings.ids[0].names), self.items.ids.find(ratings.ids[1].names)
+
+    def check_scale(self, ratings: Store) -> None:
+        low, high, span = float(ratings.summary.low), float(ratings.summary.high), self.scale.high - self.scale.low
+        if low < self.scale.low - span / 2 or high > self.scale.high + span / 2:
+            warn(
+                f"These ratings run from {low:g} to {high:g}, but the model's from {self.scale.low:g} to "
+                f"{self.scale.high:g}. Are they on the same scale?"
+            )
 
     def warm(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
         return (user < len(self.users.ids)) & (item < len(self.items.ids))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.config import Config
+from mfrec.config import ADAPTIVE, Config
 from mfrec.precision.groups import group_by_count
 
 Pair = tuple[np.ndarray, np.ndarray]
@@ -31,7 +31,7 @@ class Policy:
     def __init__(self, config: Config, counts: Pair) -> None:
         self.config = config
         self.groups = self._group(counts[0]), self._group(counts[1])
-        wide = config.precision not in ("fp16", "switch", "mascot")
+        wide = config.precision not in ("fp16", *ADAPTIVE)
         self.memory = {f"wide_{side}": np.full(g.max() + 1, wide) for side, g in zip(SIDES, self.groups, strict=True)}
 
     def _group(self, counts: np.ndarray) -> np.ndarray:

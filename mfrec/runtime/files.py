@@ -1,4 +1,4 @@
-"""Writing files so that a failure leaves the old one whole, and arrays that live on disk."""
+"""Writing files so that a failure leaves the old one whole."""
 
 import glob
 import os
@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import DTypeLike
-
 from mfrec.errors import InputError, MfrecError
 
 PathLike = str | os.PathLike[str]
+
+
+def _refuse_special(path: PathLike) -> None:
+    if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
+        raise InputError(f"Cannot write {path}: it is not a regular file.")
 
 
 def check_writable(path: PathLike) -> None:
@@ -22,8 +24,7 @@ def check_writable(path: PathLike) -> None:
     target = Path(path).resolve()
     if target.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder. Give a file name.")
-    if target.exists() and not target.is_file():
-        raise InputError(f"Cannot write {path}: it is not a regular file.")
+    _refuse_special(path)
     try:
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
@@ -35,8 +36,9 @@ def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a temporary name for a file or folder. It becomes `path` once it is whole and on disk."""
     target = Path(path).resolve()
     # A folder of its own also catches whatever temporary files the writing library makes.
-    staging = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
-    temporary = staging / target.name
+    staging = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.part")
+    temporary, aside = staging / target.name, staging / f"old-{secrets.token_hex(4)}"
+    _refuse_special(path)
     try:
         staging.mkdir()
         yield temporary
@@ -45,25 +47,18 @@ def replacing(path: PathLike) -> Iterator[Path]:
             with file.open("rb") as written:
                 os.fsync(written.fileno())
         if temporary.is_dir() and target.is_dir():  # a folder cannot be renamed over a full one
-            target.rename(staging / f"{target.name}.old")
+            target.rename(aside)
         temporary.replace(target)
     except OSError as error:
         raise MfrecError(f"Cannot write {path}: {error.strerror or error}. Nothing was replaced.") from None
     finally:
+        if os.path.exists(aside) and not target.exists():
+            aside.rename(target)
         shutil.rmtree(staging, ignore_errors=True)
 
 
 def remove_leftovers(path: PathLike) -> None:
     """Delete what a process left behind that was killed while `replacing(path)`."""
     target = Path(path).resolve()
-    for staging in target.parent.glob(f".{glob.escape(target.name[:100])}.{'[0-9a-f]' * 8}.part"):
+    for staging in target.parent.glob(f".{glob.escape(target.name[:50])}.{'[0-9a-f]' * 8}.part"):
         shutil.rmtree(staging, ignore_errors=True)
-
-
-def disk_array(length: int, dtype: DTypeLike) -> np.ndarray:
-    """A zeroed array in a nameless temporary file, so that it counts as file cache and not as memory."""
-    size = max(length, 1) * np.dtype(dtype).itemsize
-    if shutil.disk_usage(tempfile.gettempdir()).free < size:
-        raise MfrecError(f"{tempfile.gettempdir()} has no room for {size:,} bytes. Set TMPDIR to a larger disk.")
-    with tempfile.TemporaryFile() as file:
-        return np.asarray(np.memmap(file, dtype, "w+", shape=max(length, 1)))[:length]

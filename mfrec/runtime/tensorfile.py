@@ -31,6 +31,8 @@ class Format(NamedTuple):
         """Yield the tensors and the facts. A missing key or a bad value met in the block means a damaged file."""
         if not os.path.isfile(path):
             raise InputError(f"Cannot read {path}: there is no such file.")
+        if os.access(path, os.R_OK) and not looks_like_tensors(path):
+            raise InputError(f"{path} is damaged, or is not an mfrec {self.kind}.")
         try:
             with safe_open(os.fspath(path), "numpy") as file:
                 header = file.metadata() or {}
@@ -44,6 +46,14 @@ class Format(NamedTuple):
             raise InputError(f"{path} is damaged, or is not an mfrec {self.kind} ({error}).") from None
         if refusal:
             raise InputError(f"{path} {refusal}")
+
+    def is_kind_of(self, path: PathLike) -> bool:
+        """Whether the file is one of these, of any version."""
+        try:
+            with safe_open(os.fspath(path), "numpy") as file:
+                return (file.metadata() or {}).get("format") == f"mfrec {self.kind}"
+        except (OSError, SafetensorError):
+            return False
 
     def _refusal(self, header: dict[str, str]) -> str | None:
         found = header.get("format", "")

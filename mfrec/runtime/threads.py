@@ -1,5 +1,6 @@
 """Running `nogil` kernels on plain threads."""
 
+import contextlib
 import functools
 import os
 import threading
@@ -48,7 +49,10 @@ def parallel(
             for event in done:
                 event.set()
 
-    helpers = [_pool(os.getpid()).submit(drain) for _ in range(min(threads, len(tasks)) - 1)]
+    helpers = []
+    with contextlib.suppress(RuntimeError):  # the pool closes once the main thread has ended; the caller then does all
+        for _ in range(min(threads, len(tasks)) - 1):
+            helpers.append(_pool(os.getpid()).submit(drain))
     drain()
     wait([helper for helper in helpers if not helper.cancel()])
     if failures:

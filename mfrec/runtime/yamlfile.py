@@ -1,5 +1,6 @@
 """Reading and writing YAML files of settings."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,17 @@ def read_yaml(path: PathLike) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise InputError(f"{path} must hold lines of the form 'key: value'.")
     return values or {}
+
+
+def over_config(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the file that `config` names, if any, under the other given ones. None means not given."""
+    own = {name: value for name, value in given.items() if value is not None}
+    if not isinstance(path := own.pop("config", ""), str | os.PathLike):
+        raise InputError("config must be the path of a YAML file. Pass a dictionary as **settings.")
+    stored = read_yaml(path) if path else {}
+    rivals = {"test", "holdout", "folds"}  # they answer one question, so any of them overrides all
+    overridden = rivals if rivals & own.keys() else set()
+    return {name: value for name, value in stored.items() if value is not None and name not in overridden} | own
 
 
 def write_yaml(path: PathLike, values: Mapping[str, Any]) -> None:

@@ -39,13 +39,13 @@ def _label(name: str) -> str:
 
 def _median_by_epoch(runs: list[Result], key: str) -> np.ndarray:
     epochs = min(len(run["history"]) for run in runs)
-    return np.median([[record[key] for record in run["history"][:epochs]] for run in runs], 0)
+    return np.median([[record.get(key, np.nan) for record in run["history"][:epochs]] for run in runs], 0)
 
 
 def _curves(figure: Figure, variants: Variants, keys: list[str], by_time: bool) -> None:
     axes, lines, names, curves = figure.subplots(), list[Any](), [], []
     for name, runs in variants.items():
-        for key in (key for key in keys if key in runs[0]["history"][0]):
+        for key in (key for key in keys if key in runs[0]["history"][-1]):
             curves.append(y := _median_by_epoch(runs, key))
             x = np.cumsum(_median_by_epoch(runs, "seconds")) if by_time else np.arange(1, len(y) + 1)
             dashes = ("-", "--", "-.", ":")[len(lines) % 4]  # curves often lie on one another
@@ -113,8 +113,8 @@ def _picture(name: str, caption: str, draw: Callable[..., None], *arguments: Any
 
 
 def pictures(variants: Variants) -> Iterator[Picture]:
-    first = [runs[0]["history"][0] for runs in variants.values()]
-    keys = [key for key in ("test_rmse", "validation_rmse", "train_rmse", "train_loss") if any(key in r for r in first)]
+    last = [runs[0]["history"][-1] for runs in variants.values()]
+    keys = [key for key in ("test_rmse", "validation_rmse", "train_rmse", "train_loss") if any(key in r for r in last)]
     keys = keys if len(variants) == 1 else keys[:1]
     yield _picture("rmse-by-epoch", "Error after each epoch.", _curves, variants, keys, False)
     yield _picture("rmse-by-time", "Error against the time spent training.", _curves, variants, keys, True)

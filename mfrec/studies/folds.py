@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.config import Config, Reading, Run, Study, sort_settings
+from mfrec.config import METRICS, Config, Reading, Run, Study, sort_settings
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
 from mfrec.errors import InputError
+from mfrec.runtime.yamlfile import over_config
 from mfrec.training.trainer import run_to_end
-
-METRICS = ("rmse", "mae", "rmse_warm", "ndcg", "recall")
 
 
 def fold_reports(ratings: Ratings | Paths, folds: int, settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -42,4 +41,4 @@ def summarize(reports: list[dict[str, Any]]) -> dict[str, Any]:
 
 def cross_validate(ratings: Ratings | Paths, folds: int = 5, **settings: Any) -> dict[str, Any]:
     """What `mfrec train --folds K --json` prints: each metric's mean, its deviation, and the report of each fold."""
-    return summarize(list(fold_reports(ratings, Study(folds=folds).folds, settings)))
+    return summarize(list(fold_reports(ratings, Study(folds=folds).folds or 5, over_config(settings))))

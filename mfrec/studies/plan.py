@@ -62,9 +62,11 @@ def _data_set(entry: Any, folder: str) -> DataSet:
     if synthetic:
         shape_of(str(synthetic))
     reading, run = sort_settings(entry | {"test": test or None}, Reading, Run)
+    if not test and run.holdout == 0:
+        raise InputError("An experiment needs test ratings: give a test file, or a holdout above 0.")
     if not test and not run.holdout:
         run = replace(run, holdout=0.1)
-    usual = f"synthetic {synthetic}" if synthetic else "/".join(os.path.abspath(ratings[0]).split(os.sep)[-2:])
+    usual = f"synthetic {synthetic}" if synthetic else "/".join(os.path.normpath(ratings[0]).split(os.sep)[-2:])
     return DataSet(str(name or usual), ratings, synthetic, reading, run)
 
 
@@ -87,6 +89,10 @@ def read_plan(path: str, data: dict[str, Any] | None = None) -> Plan:
     """Paths in the file start from its folder. `data`, one entry of that list, replaces the file's data sets."""
     spec, folder = read_yaml(path), os.path.dirname(path)
     with _within(path):
+        if spec and spec.keys() <= vars(Config()).keys():
+            raise InputError("These are the settings of one run. Use them with 'mfrec train --config'.")
+        if isinstance(spec.get("variants"), list):
+            raise InputError("Each variant needs a name, as in 'wide: {factors: 256}'.")
         _mapping(spec, _KEYS)
         common = read_yaml(os.path.join(folder, str(spec["config"]))) if spec.get("config") else {}
         with _within("settings"):
@@ -97,6 +103,8 @@ def read_plan(path: str, data: dict[str, Any] | None = None) -> Plan:
             if len({own.name for own in sets}) < len(sets):
                 raise InputError("Two data sets have one name. Give each a 'name'.")
         with _within("seeds"):
+            if not isinstance(spec.get("seeds"), list | None):
+                raise InputError("List the seeds themselves, as [0, 1, 2].")
             seeds = list(dict.fromkeys(Config(seed=seed).seed for seed in _listed(spec.get("seeds")) or [0]))
         with _within("variants"):
             named = _mapping(spec.get("variants")) or {"default": {}}

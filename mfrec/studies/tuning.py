@@ -1,14 +1,16 @@
 """A search for settings within a time budget, on slices of the training ratings."""
 
+import contextlib
 import math
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from mfrec.backends.base import check_supported
-from mfrec.config import HARDWARE, IMPLICIT, Config, Reading, Run, sort_settings
+from mfrec.config import HARDWARE, IMPLICIT, MAIN_METRIC, Config, Reading, Run, sort_settings
 from mfrec.data.coo import Coo
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
@@ -38,7 +40,7 @@ class Tuner:
         self.asked, self.reading, self.run = sort_settings(settings, Config, Reading, Run)
         check_supported(self.asked.resolved())
         self.given = {f.name: getattr(self.asked, f.name) for f in fields(Config) if settings.get(f.name) is not None}
-        self.metric = "ndcg" if self.asked.loss == "softmax" else "rmse"
+        self.metric = MAIN_METRIC[self.asked.loss]
         self.store = self._open(ratings, self.run.split != "random")
         self.validation = None if self.run.validation is None else self._open(self.run.validation)
         self._test = None if self.run.test is None else self._open(self.run.test)
@@ -133,22 +135,22 @@ class Tuner:
 
     def _confirm(self, default: Any, finalists: list[Any], deadline: float) -> Any:
         """The best of many trials owes some of its lead to luck. It must also win on new splits, and clearly."""
-        rounds: list[list[float]] = []
-        try:
-            while finalists and not self.one_split and len(rounds) < 20:
-                split = self._split(100 + len(rounds))
-                settings = [trial.user_attrs["settings"] for trial in (default, *finalists)]
-                scores = [self._score(own, split, deadline, lambda *_: None) for own in settings]
-                rounds.append([scores[0] - score for score in scores[1:]])
-        except (OutOfTime, DivergenceError):
-            pass
-        if not rounds:
-            return finalists[0] if finalists else default
-        leads = [
-            statistics.fmean(gains) - statistics.pstdev(gains) / math.sqrt(len(gains))
-            for gains in zip(*rounds, strict=True)
-        ]
-        return finalists[leads.index(max(leads))] if max(leads) > 0 else default
+        gains: dict[int, list[float]] = {n: [] for n in range(len(finalists))}
+        with contextlib.suppress(OutOfTime):
+            for number in range(0 if self.one_split else 20):
+                if not gains:
+                    break
+                score = partial(self._score, split=self._split(100 + number), deadline=deadline, stage=lambda *_: None)
+                usual = score(default.user_attrs["settings"])
+                for n in list(gains):
+                    try:
+                        gains[n].append(usual - score(finalists[n].user_attrs["settings"]))
+                    except DivergenceError:
+                        del gains[n]
+        leads = {n: statistics.fmean(g) - statistics.pstdev(g) / math.sqrt(len(g)) for n, g in gains.items() if g}
+        if not leads:  # there was no time, or no other split
+            return finalists[min(gains)] if gains else default
+        return finalists[max(leads, key=leads.__getitem__)] if max(leads.values()) > 0 else default
 
     def tune(self, deadline: float, trials: int | None, tell: Callable[[str], None]) -> dict[str, Any]:
         """`deadline` is on time.monotonic's clock."""

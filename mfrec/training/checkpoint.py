@@ -1,18 +1,27 @@
 """The checkpoint file: all that a run needs to go on, on any backend. docs/formats.md describes it."""
 
+import os
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mfrec.backends.base import ROW, Job, Rows, State
-from mfrec.config import HARDWARE, Config
+from mfrec.config import ADAPTIVE, HARDWARE, Config
 from mfrec.errors import InputError
-from mfrec.runtime.files import PathLike
+from mfrec.runtime.files import PathLike, check_writable, remove_leftovers
 from mfrec.runtime.tensorfile import Format, expect
 
 CHECKPOINT = Format("checkpoint", 1)
 _MAY_CHANGE = (*HARDWARE, "keep_seen")
+
+
+def claim(path: PathLike) -> None:
+    """Make sure that a checkpoint can be written here, and that it would replace nothing but another."""
+    check_writable(path)
+    if os.path.exists(path) and os.path.getsize(path) and not CHECKPOINT.is_kind_of(path):
+        raise InputError(f"{path} is damaged, or is not an mfrec checkpoint. Delete it, or name another file.")
+    remove_leftovers(path)
 
 
 class Checkpoint(NamedTuple):
@@ -57,9 +66,9 @@ class Checkpoint(NamedTuple):
     def state_for(self, path: PathLike, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
         """The last state, once it is sure to fit the job: kernels do not check bounds."""
         config = job.config
-        for rows, start in zip(self.states["last"], wide, strict=True):
+        mixed = config.precision in ADAPTIVE
+        for rows, start in (pair for state in self.states.values() for pair in zip(state, wide, strict=True)):
             shape = len(start), 2 * (config.optimizer == "adam"), config.factors
-            mixed = config.precision in ("switch", "mascot")
             if rows.moments.shape != shape or not (mixed or np.array_equal(rows.wide, start)):
                 raise InputError(f"{path} is damaged: its tables do not fit its settings.")
         return self.states["last"]

@@ -1,7 +1,7 @@
 """Fixed item factors from who rated what, whatever the rating was.
 
 People choose what to rate, so items with the same audience are liked alike. That pattern is known with far less
-noise than the ratings, most of all for items that have few. These factors are never trained: users learn their
+noise than the ratings, most of all for items that have few. Training leaves these factors alone: users learn their
 weights for them, and so the model stays a plain dot product.
 """
 

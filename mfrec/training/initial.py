@@ -6,9 +6,8 @@ from mfrec.backends.base import ROW, Backend, Job, Rows, State
 from mfrec.config import IMPLICIT, Config
 from mfrec.runtime.jit import kernel, mix
 from mfrec.runtime.threads import cut, parallel
+from mfrec.training.biases import initial_biases
 from mfrec.training.implicit import implicit_factors
-
-BIAS_DAMPING = 4  # a row's prior weighs as much as this many ratings
 
 
 @kernel
@@ -45,36 +44,13 @@ def penalties(counts: np.ndarray, config: Config) -> np.ndarray:
     return config.reg + config.reg_count / np.maximum(counts, 1)
 
 
-def _passes(config: Config) -> int:
+def start_passes(config: Config) -> int:
     """Over the ratings, for each part of the start. More gain 0.1% of RMSE, and would weigh on a short run."""
     return 2 if config.epochs < 8 else 4
 
 
-def _trend(counts: np.ndarray, sums: np.ndarray) -> np.ndarray:
-    """Each row's mean as its count alone predicts it, by a parabola in the logarithm: hits are better liked."""
-    level = (4 * np.log(np.maximum(counts, 1), dtype=np.float32)).astype(np.intp)
-    trust = 1 / (counts + BIAS_DAMPING)
-    weights, totals = np.bincount(level, counts * trust), np.bincount(level, sums * trust)
-    logs = np.arange(len(weights)) / 4
-    powers = np.vander(logs - np.average(logs, weights=weights), 3) / (4, 1, 1)
-    fit = np.linalg.solve((powers.T * weights) @ powers + np.eye(3), powers.T @ totals)
-    # A row with one rating gets no credit in advance, or a lucky one could reach the top of every list.
-    return np.minimum(powers @ fit, (powers @ fit) * (1 - np.exp(-logs)))[level] * (counts > 0)
-
-
-def initial_biases(backend: Backend, job: Job, state: State, free: tuple[np.ndarray, np.ndarray] | None = None) -> None:
-    """Alternate between items and users, each fitted to what the other leaves. With `free`, only those rows change."""
-    for side in (1, 0) * (_passes(job.config) - 1):
-        rows, counts = state[side].state, job.counts[side]
-        sums = backend.sums(side, -state[1 - side].state["bias"][:, None], 1.0)[:, 0]
-        if free is None:
-            rows["prior"] = _trend(counts, sums)
-        biases = (sums + BIAS_DAMPING * rows["prior"]) / (counts + BIAS_DAMPING)
-        np.copyto(rows["bias"], biases, where=True if free is None else free[side])
-
-
 def initial_state(backend: Backend, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
-    implicit = implicit_factors(backend, job, _passes(job.config)) if job.config.implicit else None
+    implicit = implicit_factors(backend, job, start_passes(job.config)) if job.config.implicit else None
     users, items = (random_rows(job.counts[side], wide[side], job.config, side) for side in (0, 1))
     if implicit is not None:
         users.factors[:, :IMPLICIT], items.factors[:, :IMPLICIT] = 0, implicit
@@ -82,5 +58,5 @@ def initial_state(backend: Backend, job: Job, wide: tuple[np.ndarray, np.ndarray
         popularity = np.log(np.maximum(job.counts[1], 1) / job.counts[1][job.counts[1] > 0].mean())
         items.state["bias"] = items.state["prior"] = popularity * (job.counts[1] > 0)
     elif job.config.biases:
-        initial_biases(backend, job, (users, items))
+        initial_biases(backend, job, (users, items), start_passes(job.config) - 1)
     return users, items

@@ -38,13 +38,20 @@ def dense_sample(ratings: Store, size: int, seed: int) -> Coo:
     return Coo(user, item, value, (ratings.ids[0].take(users.nonzero()[0]), ratings.ids[1].take(items.nonzero()[0])))
 
 
-def penalty_multiple(ratings: Store, config: Config) -> float:
+def _scaled(config: Config, asked: Config, multiple: float) -> Config:
+    """A penalty that was given stays as it is."""
+    unset = [name for name in ("reg", "reg_count") if getattr(asked, name) is None]
+    return replace(config, **{name: round(getattr(config, name) * multiple, 6) for name in unset})
+
+
+def penalty_multiple(ratings: Store, asked: Config) -> float:
     """Climb a ladder for as long as each rung is clearly better. Most real sets stay at 1."""
+    config = asked.resolved()
     sample = dense_sample(ratings, min(max(len(ratings) // 4, SAMPLE[0]), SAMPLE[1]), config.seed)
     if len(sample) < FEWEST:
         return 1
     train, held = sample.split(HELD_OUT, config.seed, "random")
-    shared: dict[str, Any] = {"seed": config.seed, "biases": config.biases, "implicit": config.implicit}
+    shared: dict[str, Any] = {name: getattr(config, name) for name in ("seed", "biases", "implicit", "reg_count")}
     short = Config(factors=min(config.factors, FACTORS), epochs=EPOCHS, backend="cpu", threads=1, **shared).resolved()
     loop = Loop(train, short, {}, Clock())
     loop.backend.watch("held", held)
@@ -52,7 +59,7 @@ def penalty_multiple(ratings: Store, config: Config) -> float:
 
     def error(multiple: float) -> float:
         for rows, counts in zip(start, loop.job.counts, strict=True):
-            rows.state["reg"] = multiple * penalties(counts, short)
+            rows.state["reg"] = penalties(counts, _scaled(short, asked, multiple))
         loop.backend.load(start)
         loop.history = []
         for _ in loop.epochs():
@@ -77,6 +84,4 @@ def resolve_for(ratings: Store, asked: Config) -> Config:
     usual = config.loss == "squared" and config.optimizer != "sgd" and config.standardize
     if asked.reg is not None or not usual or len(ratings) < FEWEST:
         return config
-    multiple = penalty_multiple(ratings, config)
-    unset = [name for name in ("reg", "reg_count") if getattr(asked, name) is None]
-    return replace(config, **{name: round(getattr(config, name) * multiple, 6) for name in unset})
+    return _scaled(config, asked, penalty_multiple(ratings, asked))

@@ -14,16 +14,16 @@ from mfrec.data.store import Store
 from mfrec.errors import InputError, MfrecError
 from mfrec.model.metrics import Metrics
 from mfrec.model.model import Model
-from mfrec.runtime.files import check_writable, remove_leftovers
 from mfrec.runtime.host import cpu_count
-from mfrec.training.checkpoint import Checkpoint
+from mfrec.runtime.yamlfile import over_config
+from mfrec.training.checkpoint import Checkpoint, claim
 from mfrec.training.clock import Clock
 from mfrec.training.finish import to_weights
 from mfrec.training.loop import Loop, Record
 from mfrec.training.memory import check_fits
 from mfrec.training.pilot import resolve_for
 
-VALIDATION_SHARE = 0.05  # of the training ratings, for patience without a validation file
+PATIENCE_SHARE = 0.05  # of the training ratings, for patience without a validation file
 
 
 class Trainer:
@@ -37,13 +37,12 @@ class Trainer:
 
     def __init__(self, ratings: Ratings | Paths, **settings: Any) -> None:
         self._clock = Clock()
-        self._asked, reading, self._run = sort_settings(settings, Config, Reading, Run)
+        self._asked, reading, self._run = sort_settings(over_config(settings), Config, Reading, Run)
         check_supported(self._asked.resolved())
         if self._run.validation is not None and self._asked.loss == "softmax":
             raise InputError("--validation gives an RMSE for each epoch, which --loss softmax does not have.")
         if self._run.checkpoint:
-            check_writable(self._run.checkpoint)
-            remove_leftovers(self._run.checkpoint)
+            claim(self._run.checkpoint)
         threads, need = self._asked.threads or cpu_count(), need_for(self._asked.loss)
         with self._clock.phase("read"):
             self._train = open_store(ratings, reading, need, self._run.split != "random", threads)
@@ -58,7 +57,7 @@ class Trainer:
                 )
             if self._asked.patience and self._run.validation is None:
                 self._train, self._held["validation"] = self._train.split(
-                    VALIDATION_SHARE, self._asked.seed + 1, self._run.split
+                    PATIENCE_SHARE, self._asked.seed + 1, self._run.split
                 )
             shared = max(1, threads // (self._asked.resolved().workers or 1))
             asked = replace(self._asked, threads=self._asked.threads or shared)

@@ -9,12 +9,14 @@ from mfrec.config import UPDATE_SETTINGS, Config, Reading, sort_settings
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
 from mfrec.errors import InputError, suggest
-from mfrec.model.model import Model
+from mfrec.model.model import Model, load
 from mfrec.model.weights import Side, Weights
+from mfrec.runtime.files import PathLike
 from mfrec.runtime.host import cpu_count
+from mfrec.training.biases import initial_biases
 from mfrec.training.clock import Clock
 from mfrec.training.finish import to_weights
-from mfrec.training.initial import initial_biases, penalties, random_rows
+from mfrec.training.initial import penalties, random_rows
 from mfrec.training.loop import Loop
 from mfrec.training.memory import check_fits
 
@@ -22,8 +24,9 @@ from mfrec.training.memory import check_fits
 INERTIA = 2.0
 
 
-def update(model: Model, ratings: Ratings | Paths, **settings: Any) -> Model:
+def update(model: Model | PathLike, ratings: Ratings | Paths, **settings: Any) -> Model:
     """A new model that also knows these ratings. Settings: epochs, lr, seed, threads, deterministic, and of reading."""
+    model = model if isinstance(model, Model) else load(model)
     old = model._weights
     known = [*UPDATE_SETTINGS, *vars(Reading())]
     for key in settings.keys() - known:
@@ -39,6 +42,7 @@ def update(model: Model, ratings: Ratings | Paths, **settings: Any) -> Model:
     check_supported(config)
     coo = open_store(ratings, reading, need_for(config.loss), threads=config.threads).in_memory()
     check_fits(coo, config)
+    old.check_scale(coo)
     indices = old.indices(coo)
     user, item = indices[0][coo.user], indices[1][coo.item]
     fresh = ~old.seen.holds(user, item) if old.seen else np.ones(len(coo), bool)
@@ -58,7 +62,7 @@ def update(model: Model, ratings: Ratings | Paths, **settings: Any) -> Model:
             rows.state["pace"] += (INERTIA * count) ** 2
             rows.state["reg"] = penalties(total, config)
         if config.biases and config.loss == "squared":
-            initial_biases(backend, job, state, (before[0] == 0, before[1] == 0))
+            initial_biases(backend, job, state, 2, (before[0] == 0, before[1] == 0))
         return state
 
     scale = old.scale._replace(low=min(old.scale.low, coo.summary.low), high=max(old.scale.high, coo.summary.high))

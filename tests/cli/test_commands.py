@@ -2,12 +2,13 @@ import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from pyarrow import parquet
 
 import mfrec
-from tests.helpers import MFREC, handmade, spawn
+from tests.helpers import MFREC, ROOT, handmade, spawn
 
 QUICK = "--factors=16", "--epochs=3"
 
@@ -88,3 +89,40 @@ def test_help_imports_nothing_heavy():
 
 def test_version(cli):
     assert cli("--version").out == f"mfrec {mfrec.__version__}\n"
+
+
+def test_no_output_replaces_ratings(cli, write):
+    text = "a,x,1\nb,y,2\nc,x,3\n"
+    os.mkdir("folder")
+    write(text, "folder/r.csv"), write(text, "r.csv"), write("test: [r.csv]", "c.yaml")
+    cli("train", "folder", "--out", "folder/r.csv", status=2)
+    cli("train", "folder", "--config", "c.yaml", "--out", "r.csv", status=2)
+    cli("train", "folder", "--checkpoint", "r.csv", status=2)
+    with pytest.raises(mfrec.InputError, match="not an mfrec checkpoint"):
+        mfrec.train("r.csv", checkpoint="r.csv")
+    assert Path("r.csv").read_text() == Path("folder/r.csv").read_text() == text
+
+
+def test_a_model_takes_any_legal_name_but_never_a_pipes_place(model, tmp_path):
+    model.save(tmp_path / ("語" * 82))
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(mfrec.InputError, match="not a regular file"):
+        model.save(tmp_path / "pipe")
+    assert sorted(os.listdir(tmp_path)) == ["pipe", "語" * 82]
+
+
+def test_python_takes_the_same_config_files(small):
+    config = mfrec.train(small, config=ROOT / "configs/fast.yaml", factors=16).config
+    assert (config["epochs"], config["factors"]) == (3, 16)
+    with pytest.raises(mfrec.InputError, match="describes an experiment"):
+        mfrec.train(small, config=ROOT / "configs/paper.yaml")
+
+
+def test_slips_are_pointed_out(cli, write):
+    ratings, percent = write("user,item,rating\na,x,1\nb,y,5\n"), write("c,x,90\n", "percent.csv")
+    assert "--negatives has an effect only" in cli("train", ratings, "--holdout", 0, "--negatives", 3, "--out", "m").err
+    assert "same scale" in cli("recommend", "m", "--ratings", percent).err
+    with pytest.warns(mfrec.MfrecWarning, match="same scale"):
+        assert len(mfrec.update("m", percent).user_ids) == 3
+    assert "holds ratings" in cli("recommend", "m", "--all", "--titles", ratings, status=2).err
+    assert "Every file in a folder" in cli("inspect", ".", status=2).err

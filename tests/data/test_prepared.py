@@ -1,4 +1,5 @@
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -93,3 +94,21 @@ def test_a_damaged_folder_is_refused(cli, folder, name, damage):
     path = Path(folder, name)
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     assert name in cli("train", folder, "--factors", 16, status=2).err
+
+
+def test_open_ratings_outlive_a_new_preparation(cli, folder):
+    ratings, settings = mfrec.read_ratings(folder), {"factors": 16, "epochs": 2, "threads": 1}
+    before, sent = mfrec.train(ratings, **settings), pickle.dumps(ratings._store._stored)
+    cli("prepare", "r.csv", "--out", folder, "--bands", 1)
+    assert same_factors(mfrec.train(ratings, **settings), before)
+    with pytest.raises(mfrec.InputError, match="has changed"):
+        pickle.loads(sent).block(0, 0)
+
+
+def test_the_old_folder_comes_back_if_the_new_one_cannot_take_its_place(cli, folder, write, monkeypatch):
+    def replace(path, target, real=Path.replace):
+        return real(path, target) if path.is_file() else os.rename("missing", target)
+
+    monkeypatch.setattr(Path, "replace", replace)
+    cli("prepare", write("a,x,1\n"), "--out", folder, status=1)
+    assert len(mfrec.read_ratings(folder)) == 60_000

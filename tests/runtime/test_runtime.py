@@ -64,3 +64,11 @@ def test_four_first_runs_at_once(write, tmp_path):
     runs = [subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) for _ in range(4)]
     assert [run.wait() for run in runs] == [0] * 4
     assert spawn(*command, env=env).returncode == 0
+
+
+def test_a_thread_that_outlives_the_main_one_can_still_work():
+    script = (
+        "import threading; from mfrec.runtime.threads import parallel\n"
+        "threading.Thread(target=lambda: (threading.main_thread().join(), print(parallel(abs, [-1, -2], 2)))).start()"
+    )
+    assert spawn(sys.executable, "-c", script).stdout == "[1, 2]\n"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import mfrec
 from mfrec.studies import experiment
 from mfrec.studies.figures import promotion_map
 from mfrec.studies.plan import read_plan
@@ -98,13 +99,15 @@ def test_names_stay_text(run):
     [
         ("variant: {}", "Did you mean 'variants'"),
         ("variants: {a: {factor: 3}}", "variant 'a': Unknown setting 'factor'"),
-        ("variants: [a, b]", "variants: Expected lines"),
+        ("variants: [a, b]", "needs a name"),
+        ("seeds: 3", "List the seeds"),
+        ("data: [{ratings: r.csv, holdout: 0}]", "needs test ratings"),
         ("variants: {a: {seed: 3}}", "Seeds are listed"),
         ("seeds: [x]", "seed must be"),
         ("data: [missing.csv]", "no such file"),
         ("data: [r.csv, r.csv]", "one name"),
         ("data: [{synthetic: big}]", "Unknown shape"),
-        ("factors: 8", "Unknown key 'factors'"),
+        ("factors: 8", "settings of one run"),
     ],
 )
 def test_a_bad_plan_is_refused_before_any_run(run, plan, message):
@@ -128,3 +131,11 @@ def test_the_report_of_one_run(cli):
     cli("train", "--factors", 8, "--epochs", 2, "--holdout", 0, "--report", "run.html")
     assert [tag for tag, _ in tags("run.html")].count("img") == 3
     assert "Synthetic ratings" in Path("run.html").read_text()
+
+
+def test_the_report_of_a_run_that_lost_its_test_ratings_on_resuming(cli, write):
+    path = write("a,x,1\nb,y,2\n")
+    with mfrec.Trainer(path, test=path, checkpoint="c") as trainer:
+        next(trainer)
+    cli("train", path, "--holdout", 0, "--checkpoint", "c", "--resume", "--report", "run.html")
+    assert [tag for tag, _ in tags("run.html")].count("img") == 3

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ import mfrec
 from mfrec.data import blocks
 from mfrec.runtime.yamlfile import read_yaml
 from mfrec.studies import folds
+from mfrec.studies.tuning import Tuner
 from tests.helpers import triplets
 
 
@@ -58,3 +61,15 @@ def test_without_time_only_the_default_is_tried(cli, file):
 def test_a_ranking_model_is_tuned_for_its_ndcg(cli, file):
     result = cli("tune", file, "--loss", "softmax", "--factors", 16, "--trials", 3, "--validation", file, "--json").json
     assert result["validation_ndcg"] >= result["default_validation_ndcg"] >= 0
+
+
+@pytest.mark.parametrize(("scores", "winner"), [([1, None, 0.9], 2), ([1, None, 1.1], 0), ([1, 0.9, 0.8], 2)])
+def test_a_finalist_must_beat_the_default_on_new_splits_without_diverging(small, scores, winner):
+    def score(settings, **_):
+        if scores[settings] is None:
+            raise mfrec.DivergenceError
+        return scores[settings]
+
+    tuner, trials = Tuner(small, {"reg": 0.1}), [SimpleNamespace(user_attrs={"settings": n}) for n in range(3)]
+    tuner._score = score
+    assert tuner._confirm(trials[0], trials[1:], 0) is trials[winner]

@@ -25,7 +25,7 @@ class Variant(NamedTuple):
     per_row: bool
     clipped: bool  # errors are limited
     frozen: int  # leading item factors that are not trained
-    ahead: int = AHEAD
+    ahead: int = AHEAD  # 0 turns prefetching off, for the benchmark of techniques
 
 
 class Step(NamedTuple):
@@ -59,6 +59,11 @@ def advance(row: Any, error: Any, step: Step) -> tuple[Any, Any]:
     gain = row.lr * error
     row.bias = row.bias + row.bias_loss * (row.prior - row.bias) + step.bias_step * gain
     return row.keep, gain
+
+
+@inline
+def _coefficients(row: Any, error: Any, step: Step, per_row: bool) -> tuple[Any, Any]:
+    return advance(row, error, step) if per_row else (f32(1) - min(step.lr * step.reg, f32(1)), step.lr * error)
 
 
 @inline
@@ -141,16 +146,12 @@ def sgd_kernel(variant: Variant) -> Any:
             recent += error * error
             if clipped:
                 error = max(min(error, step.limit), -step.limit)
-            if per_row:
-                keep_p, gain_p = advance(users.state[u], error, step)
-                keep_q, gain_q = advance(items.state[i], error, step)
-            else:
-                keep_p = keep_q = f32(1) - min(step.lr * step.reg, f32(1))
-                gain_p = gain_q = step.lr * error
+            keep_p, gain_p = _coefficients(users.state[u], error, step, per_row)
+            keep_q, gain_q = _coefficients(items.state[i], error, step, per_row)
             if storage == MIXED and step.sample:
                 p, q = scale * simd.load(held, 0, width), read(items, i, storage, width)
-                add_sample(sums[0], users.groups[u], error * q - users.state[u].reg * p, width)
                 for_q = simd.splice(simd.zeros(width), error * p - items.state[i].reg * q, frozen)
+                add_sample(sums[0], users.groups[u], error * q - users.state[u].reg * p, width)
                 add_sample(sums[1], items.groups[i], for_q, width)
                 simd.barrier()
 

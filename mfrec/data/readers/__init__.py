@@ -33,7 +33,8 @@ def list_files(paths: Paths) -> list[str]:
     files = []
     for path in paths if isinstance(paths, list | tuple) else [paths]:
         if not isinstance(path, str | os.PathLike):
-            raise InputError(f"Expected Ratings or a path, not {type(path).__name__}. See Ratings.from_arrays.")
+            found = f"{type(paths).__name__} of " * (path is not paths) + type(path).__name__
+            raise InputError(f"Expected Ratings or a path, not {found}. See Ratings.from_arrays.")
         if os.path.isdir(path):
             inside = sorted(entry for entry in Path(path).iterdir() if entry.name[0] not in "._")
             if not inside:
@@ -47,11 +48,14 @@ def list_files(paths: Paths) -> list[str]:
 def read_batches(paths: Paths, reading: Reading, need: Need, times: bool, threads: int) -> Iterator[Batch]:
     """All rows of the files in order; '-' is standard input. Without `times`, text timestamps are not parsed."""
     columns = Columns(reading.columns, need)
-    for path in list_files(paths):
+    for path in (files := list_files(paths)):
         name = "standard input" if path == "-" else path
         try:
             with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
                 yield from _read_stream(file, name, reading, columns, times, threads)
+        except InputError as error:
+            in_folder = len(files) > 1 and path not in map(str, paths if isinstance(paths, list | tuple) else [paths])
+            raise InputError(f"{error}{' Every file in a folder is read as ratings.' * in_folder}") from None
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None
 

@@ -25,6 +25,8 @@ def read_catalog(path: str, encoding: str, titled: bool) -> dict[str, str]:
     rows = list(records(*normalize(text, sep), strict=sep in ",;"))
     header = rows[0].fields if rows else []
     item, title = find_column(header, "item"), find_column(header, "title")
+    if titled and title is None and find_column(header, "user") is not None:
+        raise InputError(f"{path} holds ratings, not titles. Give a file of item ids and their titles.")
     if item is not None or title is not None:
         rows = rows[1:]
     item = 0 if item is None or item == title else item
