@@ -100,7 +100,7 @@ class Config(Settings):
     negatives: int = _setting(128, int, "Model", "softmax: items sampled against each positive. 1 gives BPR.", 1, 4096)
     keep_seen: bool = _setting(True, bool, "Model", "Store each user's items, to leave them out of recommendations.")
 
-    epochs: int = _setting(20, int, "Training", "Passes over the training ratings.", 1, 1_000_000)
+    epochs: int = _setting(None, int, "Training", "Passes over the training ratings. Default: 20, or 40 for softmax.", 1, 1_000_000)
     patience: int = _setting(None, int, "Training", "Stop after this many epochs without a better validation RMSE, and keep the best.", 1, 1_000_000)
     optimizer: str = _setting("rowwise", str, "Training", "rowwise: a step per row. sgd: one for all rows. adam: one per factor.", choices="rowwise sgd adam")
     lr: float = _setting(None, float, "Training", "Initial step. Default: chosen for the optimizer and the epochs.", 1e-12, 1e6)
@@ -137,6 +137,7 @@ class Config(Settings):
         method = "softmax" if self.loss == "softmax" else self.optimizer
         defaults: dict[str, Any] = {
             **_DEFAULTS[method],
+            "epochs": 40 if method == "softmax" else 20,
             "implicit": method in ("rowwise", "adam") and self.factors >= 2 * IMPLICIT,
             "workers": 2 if self.backend == "ray" else None,
             "rounding": "stochastic" if self.precision == "fp16" else "nearest",
@@ -146,7 +147,7 @@ class Config(Settings):
         if method in ("rowwise", "adam"):
             # Strong patterns grow out of the initial noise before weak ones, so where training ends is a regulariser.
             # A shorter or longer run than 20 epochs gets the steps that end at about the same place.
-            haste = min(max((20 / self.epochs) ** 0.75, 1 if self.patience else 0), 3)
+            haste = min(max((20 / (self.epochs or 20)) ** 0.75, 1 if self.patience else 0), 3)
             defaults["lr"] = round(defaults["lr"] * haste, 7)
             defaults["init_std"] = round(defaults["init_std"] * max(haste, 1), 7)
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})

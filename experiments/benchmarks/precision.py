@@ -14,9 +14,9 @@ VARIANTS = {
 }
 
 
-def whole_runs(name):
+def whole_runs(name, labels):
     """The runs take turns epoch by epoch."""
-    loops = {label: open_loop(shape(name), **PAPER | own) for label, own in VARIANTS.items()}
+    loops = {label: open_loop(shape(name), **PAPER | VARIANTS[label]) for label in labels}
     for _ in zip(*(loop.epochs() for loop in loops.values()), strict=True):
         pass
     spent = {label: sum(record["seconds"] for record in loop.history) for label, loop in loops.items()}
@@ -27,7 +27,10 @@ def whole_runs(name):
 
 
 def run():
-    rows = [row for name in ("1M × 625K", "ML-10M shape") for row in whole_runs(name)]
+    rows = [
+        *whole_runs("1M × 625K", [own for own in VARIANTS if own != "switch"]),
+        *whole_runs("ML-10M shape", VARIANTS),
+    ]
     header = ["Synthetic data", "Precision", "Million updates/s", "Times fp32", "Rows in fp32", "Factors, MB"]
     yield "precision-speed", table(header, rows)
     with tempfile.TemporaryDirectory() as folder:

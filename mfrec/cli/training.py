@@ -108,7 +108,7 @@ def update(
     json: Json = False,
     **settings: Any,
 ) -> None:
-    """Add new ratings, users and items to a model. Settings default to the model's own."""
+    """Add new ratings, users and items to a model. Settings default to the model's, with half its epochs."""
     check_out(out, *ratings)
     old = mfrec.load(model)
     new = mfrec.update(old, ratings, **settings)

@@ -36,6 +36,7 @@ def update(model: Model | PathLike, ratings: Ratings | Paths, **settings: Any) -
     fixed |= {"optimizer": "rowwise", "keep_seen": False, "patience": None, "workers": None, "address": None}
     fixed["implicit"] = False  # a new item has no fixed factors, so it learns them all
     fixed |= {"lr": None} if model.config["optimizer"] != "rowwise" else {}
+    fixed["epochs"] = -(-model.config["epochs"] // 2)  # most rows start trained, and more epochs gain next to nothing
     given = {key: value for key, value in settings.items() if value is not None}
     config, reading = sort_settings(model.config | fixed | given, Config, Reading)
     config = config.resolved()

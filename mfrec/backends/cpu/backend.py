@@ -15,8 +15,12 @@ DETERMINISTIC_THREADS = 8  # the bands must not depend on the real number of thr
 def plan_for(job: Job, shares: int = 1) -> Plan:
     """The number of bands is a multiple of `shares`."""
     config, ratings = job.config, job.ratings
-    if config.loss == "softmax":  # negatives come from all items, and a user's positives share them
-        return Plan(1, "runs", config.seed, config.threads)
+    if config.loss == "softmax":
+        # Negatives come from the block's own item band. Every draw writes its item, so threads that share a band are
+        # slower than one. But bands shorten the runs of positives that share a draw.
+        per_user = len(ratings) // np.count_nonzero(job.counts[0])
+        enough = min(per_user // 8, np.count_nonzero(job.counts[1]) // 500, most_bands(len(ratings)))
+        return Plan(max(1, min(config.threads, int(enough))), "runs", config.seed, config.threads)
     if config.order == "shuffled":
         bands = min(DETERMINISTIC_THREADS, most_bands(len(ratings))) if config.deterministic else 1
     else:

@@ -54,8 +54,8 @@ class Engine:
             from mfrec.backends.cpu.softmax import scratch, softmax_kernel
 
             kernel, negatives = softmax_kernel(self.variant), self.config.negatives
-            pool = np.flatnonzero(items[0].state["pace"])  # there is one band; these are its items with ratings
-            return lambda *arguments: kernel(*arguments[:4], pool, negatives, scratch(negatives))
+            pools = {id(band): np.flatnonzero(band.state["pace"]) for band in items.values()}  # items with ratings
+            return lambda *given: kernel(*given[:4], pools[id(given[2])], negatives, scratch(negatives))
         if self.config.optimizer == "adam":
             from mfrec.backends.cpu.adam import POWERS, adam_kernel, batch_size
 

@@ -86,7 +86,7 @@ def _take_up(held: Any, users: Band, user: Place, items: Band, item: Place, widt
 
 
 @helper
-def _product(held: Any, items: Band, item: Place, width: int) -> f32:
+def held_product(held: Any, items: Band, item: Place, width: int) -> f32:
     products = simd.zeros(LANES)
     for start in range(0, width, LANES):
         products = products + simd.load(held, start, LANES) * read_piece(items.factors, item, start)
@@ -183,7 +183,7 @@ def sgd_kernel(variant: Variant) -> Any:
                     other_scale, other_score = f32(1), _take_up(other_held, users, other_user, items, other_item, width)
             simd.barrier()
             if other_i == i:
-                other_score = _product(other_held, items, item, width)
+                other_score = held_product(other_held, items, item, width)
             held, other_held = other_held, held
             scale, score, other_scale, other_score = other_scale, other_score, scale, score
             user, item, other_user, other_item = other_user, other_item, user, next_item

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mfrec.backends.cpu import simd
-from mfrec.backends.cpu.sgd import Step, Variant
-from mfrec.backends.cpu.tables import Band, prefetch, read, write
+from mfrec.backends.cpu.sgd import Step, Variant, held_product
+from mfrec.backends.cpu.tables import Band, locate, prefetch, read, read_piece, write, write_piece
 from mfrec.runtime.jit import below, helper, kernel
 
 f32 = np.float32
@@ -72,6 +72,7 @@ def softmax_kernel(variant: Variant) -> Any:
         """
         mode = simd.flush_denormals()
         group, scores = room
+        held, pulled = simd.scratch(width), simd.scratch(width)
         loss, counter, start = 0.0, step.noise, 0
         while start < len(ratings):
             u, positives = ratings[start].user, 0
@@ -82,27 +83,36 @@ def softmax_kernel(variant: Variant) -> Any:
             for n in range(negatives):
                 group[LANES + n] = pool[below(counter + n, len(pool))]
             counter += negatives
-            p, pulled = read(users, u, storage, width), simd.zeros(width)
+            simd.store(held, 0, read(users, u, storage, width))
+            simd.store(pulled, 0, simd.zeros(width))
             for n in range(positives + negatives):
                 soon = min(n + 4, positives + negatives - 1)
                 prefetch(
                     items, group[soon if soon < positives else soon - positives + LANES], storage, width, half_bytes
                 )
                 place = n if n < positives else n - positives + LANES
-                scores[place] = simd.dot(p, read(items, group[place], storage, width)) + items.state[group[place]].bias
+                simd.barrier()
+                score = held_product(held, items, locate(items, group[place], storage, width), width)
+                scores[place] = score + items.state[group[place]].bias
             loss += softmax_pulls(scores, positives, negatives)
-            reach = simd.dot(p, p) + step.bias_step
+            reach = simd.dot(simd.load(held, 0, width), simd.load(held, 0, width)) + step.bias_step
             for n in range(positives + negatives):
                 place = n if n < positives else n - positives + LANES
-                row, pull, q = items.state[group[place]], scores[place], read(items, group[place], storage, width)
+                row, pull, item = items.state[group[place]], scores[place], locate(items, group[place], storage, width)
                 keep, bias_loss = (row.keep, row.bias_loss) if n < positives else (f32(1), f32(0))
-                pulled = pulled + pull * q
                 gain = row.lr * pull / (f32(1) + row.lr * abs(pull) * reach)
                 row.bias += bias_loss * (row.prior - row.bias) + step.bias_step * gain
                 noise = below(~counter + n, 2**32 - 1) if stochastic else 0
-                write(items, group[place], keep * q + gain * p, storage, width, stochastic, noise)
-            lr = users.state[u].lr
-            p = users.state[u].keep ** positives * p + lr / (f32(1) + lr * np.sqrt(simd.dot(pulled, pulled))) * pulled
+                simd.barrier()
+                for part in range(0, width, LANES):
+                    q = read_piece(items.factors, item, part)
+                    simd.store(pulled, part, simd.load(pulled, part, LANES) + pull * q)
+                    write_piece(
+                        items.factors, item, part, keep * q + gain * simd.load(held, part, LANES), stochastic, noise
+                    )
+            simd.barrier()
+            lr, p, g = users.state[u].lr, simd.load(held, 0, width), simd.load(pulled, 0, width)
+            p = users.state[u].keep ** positives * p + lr / (f32(1) + lr * np.sqrt(simd.dot(g, g))) * g
             write(users, u, p, storage, width, stochastic, below(~counter - 1, 2**32 - 1))
         simd.restore_denormals(mode)
         return loss
