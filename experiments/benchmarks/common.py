@@ -19,7 +19,7 @@ from mfrec.training.clock import Clock
 from mfrec.training.loop import Loop
 
 THREADS = 2
-ROUNDS = 5
+ROUNDS = 3
 MFREC = [sys.executable, "-m", "mfrec"]
 CONFIGS = Path(__file__).parents[2] / "configs"
 PAPER = read_yaml(CONFIGS / "mascot.yaml")

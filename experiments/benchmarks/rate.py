@@ -38,7 +38,7 @@ def measure(name, factors, everyone):
     epochs = 4 if len(coo) < 2e7 else 2
     entrants = {
         "mfrec": rate_of(open_loop(coo, factors=factors), 3 * epochs),
-        "LIBMF": rivals.libmf_rate(coo, factors, 2 * epochs),
+        "LIBMF": rivals.libmf_rate(coo, factors, 3 * epochs // 2),
     }
     if everyone:
         entrants |= {
@@ -50,7 +50,7 @@ def measure(name, factors, everyone):
             "Plain Numba loop": rivals.plain_rate(coo, factors),
             "Surprise, 1 thread": rivals.surprise_rate(coo, factors),
         }
-    return race(entrants)
+    return race(entrants, 5 if len(coo) < 2e7 else 3)
 
 
 def run():

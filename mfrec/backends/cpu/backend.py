@@ -18,9 +18,9 @@ def plan_for(job: Job, shares: int = 1) -> Plan:
     if config.loss == "softmax":
         # Negatives come from the block's own item band. Every draw writes its item, so threads that share a band are
         # slower than one. But bands shorten the runs of positives that share a draw.
-        per_user = len(ratings) // np.count_nonzero(job.counts[0])
-        enough = min(per_user // 8, np.count_nonzero(job.counts[1]) // 500, most_bands(len(ratings)))
-        return Plan(max(1, min(config.threads, int(enough))), "runs", config.seed, config.threads)
+        users, items = (int(np.count_nonzero(side)) for side in job.counts)
+        enough = min(len(ratings) // (8 * users), items // 500, most_bands(len(ratings)))
+        return Plan(max(1, min(config.threads, enough)), "runs", config.seed, config.threads)
     if config.order == "shuffled":
         bands = min(DETERMINISTIC_THREADS, most_bands(len(ratings))) if config.deterministic else 1
     else:

@@ -74,8 +74,9 @@ def add_sample(sums: np.ndarray, group: int, gradient: Any, width: int) -> None:
 
 
 @helper
-def _take_up(held: Any, users: Band, user: Place, items: Band, item: Place, width: int) -> f32:
-    """Copy a user's row into `held`, and return its product with an item's."""
+def _take_up(held: Any, users: Band, items: Band, rating: Any, storage: int, width: int) -> f32:
+    """Copy the row of a rating's user into `held`, and return its product with the item's."""
+    user, item = locate(users, rating.user, storage, width), locate(items, rating.item, storage, width)
     products = simd.zeros(LANES)
     for start in range(0, width, LANES):
         p = read_piece(users.factors, user, start)
@@ -119,27 +120,26 @@ def sgd_kernel(variant: Variant) -> Any:
         mode = simd.flush_denormals()
         last = len(ratings) - 1
         held, other_held = simd.scratch(width), simd.scratch(width)
-        u, i = ratings[0].user, ratings[0].item
-        other_u, other_i = ratings[min(1, last)].user, ratings[min(1, last)].item
-        user, other_user = locate(users, u, storage, width), locate(users, other_u, storage, width)
-        item, other_item = locate(items, i, storage, width), locate(items, other_i, storage, width)
-        scale, score = f32(1), _take_up(held, users, user, items, item, width)
-        other_scale, other_score = f32(1), _take_up(other_held, users, other_user, items, other_item, width)
-        fetched_u = other_fetched_u = u
+        scale, score = f32(1), _take_up(held, users, items, ratings[0], storage, width)
+        other_scale, other_score = f32(1), _take_up(other_held, users, items, ratings[min(1, last)], storage, width)
         loss, recent, noise = 0.0, f32(0), step.noise
         for n in range(len(ratings)):
             if ahead:
                 soon = ratings[np.uint64(min(n + ahead, last))]
                 _fetch(items, soon.item, storage, width, half_bytes, per_row)
-                if soon.user != fetched_u:
+                if soon.user != ratings[np.uint64(min(n + ahead - 2, last))].user:
                     _fetch(users, soon.user, storage, width, half_bytes, per_row)
-                fetched_u, other_fetched_u = other_fetched_u, soon.user
                 if storage == MIXED:
                     later = ratings[np.uint64(min(n + 2 * ahead, last))]
                     simd.prefetch(items.places, later.item >> 5, 1)
                     simd.prefetch(users.places, later.user >> 5, 1)
 
-            error = (ratings[np.uint64(n)].value - step.mean) * step.per_unit
+            # Read anew in each turn: carried along, ids and places are spilled, which can halve the rate.
+            now, other = ratings[np.uint64(n)], ratings[np.uint64(n + (n < last))]
+            u, i, after = now.user, now.item, ratings[np.uint64(min(n + 2, last))]
+            same_user, same_item = (after.user == u) & (other.user != u), other.item == i
+            next_item = locate(items, after.item, storage, width)
+            error = (now.value - step.mean) * step.per_unit
             if per_row:
                 error -= users.state[u].bias + items.state[i].bias
             error -= scale * score
@@ -156,10 +156,8 @@ def sgd_kernel(variant: Variant) -> Any:
                 simd.barrier()
 
             noise = noise * 6364136223846793005 + 1442695040888963407
-            after = ratings[np.uint64(min(n + 2, last))]
-            next_u, next_i = after.user, after.item
-            next_item, gain_q, scale = locate(items, next_i, storage, width), gain_q * scale, scale * keep_p
-            if next_u == u and other_u != u and scale > SMALLEST_SCALE:
+            item, gain_q, scale = locate(items, i, storage, width), gain_q * scale, scale * keep_p
+            if same_user and scale > SMALLEST_SCALE:
                 gain_p, products = gain_p * (f32(1) / scale), simd.zeros(LANES)
                 for start in range(0, width, LANES):
                     x, y = simd.load(held, start, LANES), read_piece(items.factors, item, start)
@@ -170,24 +168,21 @@ def sgd_kernel(variant: Variant) -> Any:
                     products = products + x * read_piece(items.factors, next_item, start)
                 score = simd.total(products)
             else:
-                loss, recent = loss + recent, f32(0)
+                user, loss, recent = locate(users, u, storage, width), loss + recent, f32(0)
                 for start in range(0, width, LANES):
                     x, y = simd.load(held, start, LANES), read_piece(items.factors, item, start)
                     if start >= frozen:
                         write_piece(items.factors, item, start, keep_q * y + gain_q * x, stochastic, noise >> 32)
                     write_piece(users.factors, user, start, scale * x + gain_p * y, stochastic, noise >> 32)
                 simd.barrier()
-                user = locate(users, next_u, storage, width)
-                scale, score = f32(1), _take_up(held, users, user, items, next_item, width)
-                if other_u == u:  # the other lane has taken up a row that has changed since
-                    other_scale, other_score = f32(1), _take_up(other_held, users, other_user, items, other_item, width)
+                scale, score = f32(1), _take_up(held, users, items, after, storage, width)
+                if other.user == u:  # the other lane has taken up a row that has changed since
+                    other_scale, other_score = f32(1), _take_up(other_held, users, items, other, storage, width)
             simd.barrier()
-            if other_i == i:
+            if same_item:
                 other_score = held_product(other_held, items, item, width)
             held, other_held = other_held, held
             scale, score, other_scale, other_score = other_scale, other_score, scale, score
-            user, item, other_user, other_item = other_user, other_item, user, next_item
-            u, i, other_u, other_i = other_u, other_i, next_u, next_i
         simd.restore_denormals(mode)
         return loss
 
