@@ -12,7 +12,19 @@ import re
 
 import peers
 
-SYNTHETIC = ["rate", "avx2", "techniques", "precision", "command", "reading", "topn", "kernels", "disk", "cluster"]
+SYNTHETIC = [
+    "rate",
+    "limit",
+    "avx2",
+    "techniques",
+    "precision",
+    "command",
+    "reading",
+    "topn",
+    "kernels",
+    "disk",
+    "cluster",
+]
 REAL = ["time_to_rmse", "accuracy", "ranking", "updates"]
 
 

@@ -74,9 +74,9 @@ def add_sample(sums: np.ndarray, group: int, gradient: Any, width: int) -> None:
 
 
 @helper
-def _take_up(held: Any, users: Band, items: Band, rating: Any, storage: int, width: int) -> f32:
-    """Copy the row of a rating's user into `held`, and return its product with the item's."""
-    user, item = locate(users, rating.user, storage, width), locate(items, rating.item, storage, width)
+def _take_up(held: Any, users: Band, u: int, items: Band, item: Place, storage: int, width: int) -> f32:
+    """Copy a user's row into `held`, and return its product with an item's."""
+    user = locate(users, u, storage, width)
     products = simd.zeros(LANES)
     for start in range(0, width, LANES):
         p = read_piece(users.factors, user, start)
@@ -120,8 +120,10 @@ def sgd_kernel(variant: Variant) -> Any:
         mode = simd.flush_denormals()
         last = len(ratings) - 1
         held, other_held = simd.scratch(width), simd.scratch(width)
-        scale, score = f32(1), _take_up(held, users, items, ratings[0], storage, width)
-        other_scale, other_score = f32(1), _take_up(other_held, users, items, ratings[min(1, last)], storage, width)
+        now, other = ratings[0], ratings[min(1, last)]
+        item, other_item = locate(items, now.item, storage, width), locate(items, other.item, storage, width)
+        scale, score = f32(1), _take_up(held, users, now.user, items, item, storage, width)
+        other_scale, other_score = f32(1), _take_up(other_held, users, other.user, items, other_item, storage, width)
         loss, recent, noise = 0.0, f32(0), step.noise
         for n in range(len(ratings)):
             if ahead:
@@ -175,9 +177,10 @@ def sgd_kernel(variant: Variant) -> Any:
                         write_piece(items.factors, item, start, keep_q * y + gain_q * x, stochastic, noise >> 32)
                     write_piece(users.factors, user, start, scale * x + gain_p * y, stochastic, noise >> 32)
                 simd.barrier()
-                scale, score = f32(1), _take_up(held, users, items, after, storage, width)
+                scale, score = f32(1), _take_up(held, users, after.user, items, next_item, storage, width)
                 if other.user == u:  # the other lane has taken up a row that has changed since
-                    other_scale, other_score = f32(1), _take_up(other_held, users, items, other, storage, width)
+                    other_item = locate(items, other.item, storage, width)
+                    other_scale, other_score = f32(1), _take_up(other_held, users, u, items, other_item, storage, width)
             simd.barrier()
             if same_item:
                 other_score = held_product(other_held, items, item, width)
