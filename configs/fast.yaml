@@ -1,5 +1,5 @@
 # The quickest way to the RMSE of a tuned LIBMF: three short epochs, and no trial of the penalty.
-# Chosen on slices of training files. The default takes about seven times as long, and is about 1% better.
+# Chosen on slices of training files. The default takes several times as long, and is about 1% better.
 factors: 64
 epochs: 3
 lr: 0.21

@@ -20,7 +20,7 @@ def run():
             """What happens to each item's row once for each worker: into the store, out of it, and a copy."""
             return seconds(lambda: [tables.copied(band) for band in ray.get(ray.put(bands)).values()])
 
-        found = race({"local": rate_of(local), "ray": rate_of(spread), "hand over": hand_over})
+        found = race({"local": rate_of(local, 2), "ray": rate_of(spread, 2), "hand over": hand_over})
         spread.backend.close()
         epoch = {key: len(coo) / found[key] / 1e6 for key in ("local", "ray")}
         cells = np.array([epoch["local"], epoch["local"] + found["hand over"], epoch["ray"]]).round(2)

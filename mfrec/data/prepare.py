@@ -63,30 +63,29 @@ def _partition(path: Path, spilled: Spilled, sides: tuple[Bands, Bands], folder:
     of_item = (sides[1].places[:, 0] * per_band // bands).astype(np.int32)
     schema = spilled.schema.append(pa.field("part", pa.int32()))
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        with pa.OSFile(str(path)) as file:
-            for batch in pa.ipc.open_stream(file):
-                part = of_user.take(to_numpy(batch["user"], np.int32)) + of_item.take(to_numpy(batch["item"], np.int32))
-                yield pa.record_batch([*batch.columns, to_arrow(part)], schema=schema)
+    def write(number: int, batches: list[pa.RecordBatch]) -> None:
+        table = pa.Table.from_batches(batches).combine_chunks()
+        options = {"preserve_order": True, "use_threads": False, "max_partitions": MOST_BANDS**2, "max_open_files": 200}
+        naming = {"basename_template": f"{number}-{{i}}", "existing_data_behavior": "overwrite_or_ignore"}
+        dataset.write_dataset(table, folder, format="ipc", partitioning=["part"], **options, **naming)
 
-    dataset.write_dataset(
-        batches(),
-        folder,
-        schema=schema,
-        format="ipc",
-        partitioning=["part"],
-        basename_template="{i}",
-        preserve_order=True,
-        use_threads=False,
-        max_partitions=MOST_BANDS**2,
-        max_open_files=200,
-    )
+    # A call for every PART ratings: given one stream, Arrow reads ahead of its writing without any bound.
+    with pa.OSFile(str(path)) as file:
+        waiting = []
+        for number, batch in enumerate(pa.ipc.open_stream(file)):
+            part = of_user.take(to_numpy(batch["user"], np.int32)) + of_item.take(to_numpy(batch["item"], np.int32))
+            waiting.append(pa.record_batch([*batch.columns, to_arrow(part)], schema=schema))
+            if sum(map(len, waiting)) >= PART:
+                write(number, waiting)
+                waiting = []
+        if waiting:
+            write(number, waiting)
     path.unlink()
     return ((part // per_band, folder / str(part)) for part in sorted(map(int, os.listdir(folder))))
 
 
 def _read_part(folder: Path) -> dict[str, np.ndarray]:
-    files = sorted(folder.iterdir(), key=lambda file: int(file.name))
+    files = sorted(folder.iterdir(), key=lambda file: [*map(int, file.name.split("-"))])
     table = pa.concat_tables(pa.ipc.open_file(pa.py_buffer(file.read_bytes())).read_all() for file in files)
     shutil.rmtree(folder)
     return {
