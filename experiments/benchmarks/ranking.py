@@ -37,7 +37,7 @@ def run(folder):
                 models[name] = peers[name]()
                 models[name].fit(seen.copy().sorted_indices(), show_progress=False)
 
-        spent = race({name: lambda name=name: seconds(lambda: fit(name)) for name in (ours, *peers)}, 3)
+        spent = race({name: lambda name=name: seconds(lambda: fit(name)) for name in (ours, *peers)}, 1)
         own = models[ours].evaluate(test)
         models[ours] = as_implicit(models[ours])[0]
         ndcg = {name: evaluation.ndcg_at_k(model, seen, wanted, 10, False) for name, model in models.items()}
