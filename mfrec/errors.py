@@ -34,12 +34,15 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Known: {', '.join(known)}."
 
 
+def how_to_install(extra: str) -> str:
+    return f"In mfrec's folder, run: pip install '.[{extra}]'"
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"{purpose} needs {module}, which cannot be imported ({error}). "
-            f"In mfrec's folder, run: pip install '.[{extra}]'"
+            f"{purpose} needs {module}, which cannot be imported ({error}). {how_to_install(extra)}"
         ) from None

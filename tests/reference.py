@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mfrec.backends.base import BIAS_STEP, Rows
+from mfrec.backends.base import BIAS_STEP, ROW, Rows
 from mfrec.config import IMPLICIT
 
 
@@ -16,7 +16,7 @@ class Reference:
     def __init__(self, state, job):
         self.job = job
         self.factors = [rows.factors.astype(np.float64) for rows in state]
-        self.state = [rows.state.copy() for rows in state]
+        self.state = [np.rec.fromarrays([getattr(rows, name) for name in ROW.names], ROW) for rows in state]
         self.wide = [rows.wide.copy() for rows in state]
         self.exact = all(wide.all() for wide in self.wide)
 
@@ -59,4 +59,4 @@ class Reference:
             np.testing.assert_array_equal(rows.wide, self.wide[side])
             tolerance = {"atol": 3e-6, "rtol": 1e-5} if self.exact else {"atol": 3e-4 * steps, "rtol": 1e-3 * steps}
             np.testing.assert_allclose(rows.factors, self.factors[side], **tolerance)
-            np.testing.assert_allclose(rows.state["bias"], self.state[side]["bias"], **tolerance)
+            np.testing.assert_allclose(rows.bias, self.state[side]["bias"], **tolerance)

@@ -1,13 +1,30 @@
 """Choosing a backend. Each is imported only once it is chosen."""
 
+import importlib
 import os
 from dataclasses import replace
 
-from mfrec.backends.base import Backend, Job, conflict
-from mfrec.errors import InputError, require
+from mfrec.backends.base import Backend, Job, Unavailable, conflict
+from mfrec.config import Config
+from mfrec.errors import InputError, how_to_install, require
 
 # Ratings * factors * epochs. Two CPU cores need some seconds for this, as do importing Torch and compiling for a GPU.
 GPU_WORK = 1e11
+
+
+def check_runnable(config: Config) -> None:
+    """Refuse settings that do not go together, or a backend that this host cannot run, before any data is read."""
+    if config.backend != "ray" and (config.workers or config.address):
+        raise InputError("--workers and --address need --backend ray.")
+    if reason := conflict(config):
+        raise InputError(reason)
+    if config.backend == "ray":
+        require("ray", "ray", "--backend ray")
+    if config.backend == "cuda":
+        _require_torch()
+        from mfrec.backends.cuda.device import find_device
+
+        find_device()
 
 
 def open_backend(job: Job) -> Backend:
@@ -15,29 +32,35 @@ def open_backend(job: Job) -> Backend:
     if config.backend == "cuda":
         return _open_cuda(job)
     if config.backend == "ray":
-        require("ray", "ray", "--backend ray")
         from mfrec.backends.ray.backend import RayBackend
 
         return RayBackend(job)
     passed_over = ""
     large = len(job.ratings) * config.factors * config.epochs >= GPU_WORK
     if config.backend == "auto" and large and os.environ.get("TRITON_INTERPRET") != "1":
-        passed_over = conflict(replace(config, backend="cuda")) or ""
+        passed_over = (conflict(replace(config, backend="cuda")) or "").rstrip(".")
         try:
             if not passed_over:
                 return _open_cuda(job)
-        except InputError as error:
-            passed_over = str(error)
+        except Unavailable as error:
+            passed_over = error.cause
     from mfrec.backends.cpu.backend import CpuBackend
 
     backend = CpuBackend(job)
-    backend.device += f"; no GPU is used: {passed_over.partition('. ')[0].rstrip('.')}" if passed_over else ""
+    backend.device += f"; no GPU is used: {passed_over}" if passed_over else ""
     return backend
 
 
-def _open_cuda(job: Job) -> Backend:
+def _require_torch() -> None:
     for module in ("torch", "triton"):
-        require(module, "cuda", "--backend cuda")
+        try:
+            importlib.import_module(module)
+        except (ImportError, OSError) as error:  # OSError: a CUDA library that Torch links to is missing
+            raise Unavailable(f"{module} cannot be imported ({error})", f"{how_to_install('cuda')}.") from None
+
+
+def _open_cuda(job: Job) -> Backend:
+    _require_torch()
     from mfrec.backends.cuda.backend import CudaBackend
 
     return CudaBackend(job)

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from mfrec.backends.arrays import Array, Arrays
 from mfrec.config import ADAPTIVE, BASELINES, Config
 from mfrec.data.store import Scale, Store
 from mfrec.errors import InputError
@@ -19,9 +20,16 @@ BIAS_STEP = 0.25  # of the factors' step
 RATE_DECAY = 0.006
 ERROR_LIMIT = 5.0  # deviations: on standardised ratings, an outlier pulls no harder than this
 
-# What a row has beside its factors. Its bias decays toward its prior, `reg` is its penalty, `pace` sets its step
-# (see Epoch), and `touched` is the Adam step that last changed it.
-ROW = np.dtype([(name, np.float32) for name in ("bias", "prior", "reg", "pace")] + [("touched", np.int32)])
+
+class Unavailable(InputError):
+    """The GPU cannot take this job. `auto` then names the cause, and takes the CPU."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"--backend cuda cannot run: {self.cause}. {self.remedy} Or use --backend cpu."
 
 
 @dataclass(frozen=True)
@@ -58,15 +66,28 @@ def error_limit(config: Config, scale: Scale) -> float:
 
 
 class Rows(NamedTuple):
-    """Everything that training knows of one side."""
+    """Everything that training knows of one side. Each array has one entry for each row."""
 
-    factors: np.ndarray  # [rows, factors]; float16 if every row is
-    state: np.ndarray  # ROW
-    wide: np.ndarray  # bool: the row is held in fp32
-    moments: np.ndarray  # float32 [rows, 2 with Adam and else 0, factors]
+    factors: Array  # [rows, factors]; float16 if every row is
+    bias: Array  # float32, as are the next three
+    prior: Array  # what the bias decays toward
+    reg: Array  # the penalty
+    pace: Array  # sets the step: see Epoch
+    touched: Array  # int32: the Adam step that last changed the row
+    wide: Array  # bool: the row is held in fp32
+    moments: Array  # float32 [rows, 2 with Adam and else 0, factors]
 
+
+# The fields of Rows that kernels read at every update, and that backends therefore store side by side.
+ROW = np.dtype([(name, np.float32) for name in ("bias", "prior", "reg", "pace")] + [("touched", np.int32)])
 
 State = tuple[Rows, Rows]
+
+
+def on_host(state: State, arrays: Arrays) -> State:
+    """The state as NumPy arrays. This is the only way in which factors leave a GPU."""
+    users, items = (Rows(*map(arrays.to_numpy, rows)) for rows in state)
+    return users, items
 
 
 class Epoch(NamedTuple):
@@ -101,17 +122,21 @@ class Backend(Protocol):
     name: str
     device: str  # in words
 
-    def sums(self, side: int, other: np.ndarray, weight: float) -> np.ndarray:
+    @property
+    def arrays(self) -> Arrays:
+        """The kind of arrays that `sums` and `export` work with."""
+
+    def sums(self, side: int, other: Array, weight: float) -> Array:
         """For each row of `side`, the sum over its ratings of weight * scaled rating + other[the other side's row].
 
         `other` is float32 [rows, columns], with one column or a multiple of 16.
         """
 
     def load(self, state: State) -> None:
-        """Take these values, in place of any held before."""
+        """Copy these values, in place of any held before. They may be NumPy arrays, or the backend's own."""
 
     def export(self) -> State:
-        """A copy of all values, from which `load` goes on exactly."""
+        """A copy of all values, from which `load` goes on exactly. It stays on the backend's device."""
 
     def run_epoch(self, epoch: Epoch) -> Outcome: ...
 
@@ -168,10 +193,3 @@ def conflict(config: Config) -> str | None:
             if unmet:
                 return f"{_flag(name, (value,))} needs {' and '.join(unmet)}."
     return None
-
-
-def check_supported(config: Config) -> None:
-    if config.backend != "ray" and (config.workers or config.address):
-        raise InputError("--workers and --address need --backend ray.")
-    if reason := conflict(config):
-        raise InputError(reason)

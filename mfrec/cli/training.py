@@ -85,10 +85,12 @@ def _train_once(source: Any, settings: dict[str, Any], asked: Config, run: Run, 
 
 
 def _cross_validate(source: Any, folds: int, settings: dict[str, Any], out: str | None) -> dict[str, Any]:
+    from mfrec.backends import check_runnable
     from mfrec.data.ratings import need_for, open_store
     from mfrec.studies.folds import fold_reports, summarize
 
     asked, reading, _ = sort_settings(settings, Config, Reading, Run)
+    check_runnable(asked.resolved())
     ratings, reports = mfrec.Ratings(open_store(source, reading, need_for(asked.loss), threads=asked.threads)), []
     for report in fold_reports(ratings, folds, settings):
         reports.append(report)

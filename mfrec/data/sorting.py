@@ -96,3 +96,10 @@ def within(block: Array, users: int, items: int) -> bool:
     for n in range(len(block)):
         fine &= (block[n].user < users) & (block[n].item < items) & (abs(block[n].value) < np.inf)
     return fine
+
+
+@kernel
+def to_dense(block: Array, user_rows: Array, item_rows: Array, user: Array, item: Array, value: Array) -> None:
+    """Write a block as three columns, with the dense indices that its two bands list."""
+    for n in range(len(block)):
+        user[n], item[n], value[n] = user_rows[block[n].user], item_rows[block[n].item], block[n].value

@@ -11,6 +11,7 @@ from mfrec.data.ids import IdMap
 from mfrec.data.store import Scale
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.runtime.files import PathLike
+from mfrec.runtime.floats import all_finite
 from mfrec.runtime.tensorfile import Format, expect
 
 MODEL = Format("model", 1)
@@ -55,10 +56,3 @@ def _side(tensors: dict[str, np.ndarray], name: str) -> Side:
     expect(side.biases.dtype == np.float32 and side.counts.dtype == np.int64 and side.counts.min() > 0, f"{name} rows")
     expect(all_finite(side.factors) and all_finite(side.biases), f"{name} values")
     return side
-
-
-def all_finite(values: np.ndarray) -> bool:
-    """By the exponent bits: NumPy's own test is slow on float16, and needs a mask as large as the array."""
-    bits, sign = values.dtype.itemsize, 1 << (8 * values.dtype.itemsize - 1)
-    infinity = int(np.array(np.inf, values.dtype).view(f"u{bits}"))
-    return bool(values.view(f"i{bits}").max() < infinity and values.view(f"u{bits}").max() < sign + infinity)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mfrec.backends import check_runnable
 from mfrec.config import METRICS, Config, Reading, Run, Study, sort_settings
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
@@ -21,6 +22,7 @@ def fold_reports(ratings: Ratings | Paths, folds: int, settings: dict[str, Any])
         raise InputError(
             "--folds makes its own random splits, and takes no --test, --holdout, --split or --checkpoint."
         )
+    check_runnable(config.resolved())
     coo = open_store(ratings, reading, need_for(config.loss), threads=config.threads).in_memory()
     if folds > len(coo):
         raise InputError(f"{len(coo)} rating(s) cannot make {folds} folds.")

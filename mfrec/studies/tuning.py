@@ -9,7 +9,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any
 
-from mfrec.backends.base import check_supported
+from mfrec.backends import check_runnable
 from mfrec.config import HARDWARE, IMPLICIT, MAIN_METRIC, Config, Reading, Run, sort_settings
 from mfrec.data.coo import Coo
 from mfrec.data.ratings import Ratings, need_for, open_store
@@ -38,7 +38,7 @@ class Tuner:
     def __init__(self, ratings: Ratings | Paths, settings: Settings) -> None:
         self.optuna = require("optuna", "tune", "mfrec tune")
         self.asked, self.reading, self.run = sort_settings(settings, Config, Reading, Run)
-        check_supported(self.asked.resolved())
+        check_runnable(self.asked.resolved())
         self.given = {f.name: getattr(self.asked, f.name) for f in fields(Config) if settings.get(f.name) is not None}
         self.metric = MAIN_METRIC[self.asked.loss]
         self.store = self._open(ratings, self.run.split != "random")

@@ -36,8 +36,7 @@ class Checkpoint(NamedTuple):
         tensors = {f"policy.{name}": array for name, array in self.policy.items()}
         for name, state in self.states.items():
             for side, rows in zip(("users", "items"), state, strict=True):
-                parts = {**rows._asdict(), **{field: rows.state[field] for field in ROW.names or ()}}
-                tensors |= {f"{name}.{side}.{part}": array for part, array in parts.items() if part != "state"}
+                tensors |= {f"{name}.{side}.{part}": array for part, array in rows._asdict().items()}
         facts = {"asked": self.asked, "config": asdict(self.config), "data": self.data, "history": self.history}
         CHECKPOINT.write(path, tensors, facts)
 
@@ -75,9 +74,7 @@ class Checkpoint(NamedTuple):
 
 
 def _rows(tensors: dict[str, np.ndarray], prefix: str) -> Rows:
-    factors, wide, moments = (tensors[prefix + part] for part in ("factors", "wide", "moments"))
-    expect(wide.dtype == bool and wide.shape == factors.shape[:1] and moments.shape[::2] == factors.shape, "tables")
-    state = np.empty(len(factors), ROW)
-    for field in ROW.names or ():
-        state[field] = tensors[prefix + field]
-    return Rows(factors, state, wide, moments)
+    rows = Rows(*(tensors[prefix + part] for part in Rows._fields))
+    expect(rows.wide.dtype == bool and rows.moments.shape[::2] == rows.factors.shape, "tables")
+    expect(all(getattr(rows, part).shape == rows.factors.shape[:1] for part in ("wide", *(ROW.names or ()))), "tables")
+    return rows

@@ -27,7 +27,7 @@ def _side(rows: Rows, ids: IdMap, counts: np.ndarray, unit: float) -> Side:
         ids = ids.take(kept)
         for part in cut(len(kept), 1 << 14):  # in place: a copy would raise the peak of memory
             rows.factors[part] = rows.factors[kept[part]]
-    return Side(ids, rows.factors[: len(kept)], rows.state["bias"][kept] * np.float32(unit), counts[kept])
+    return Side(ids, rows.factors[: len(kept)], rows.bias[kept] * np.float32(unit), counts[kept])
 
 
 def _disk_array(length: int, dtype: DTypeLike) -> np.ndarray:

@@ -7,6 +7,7 @@ weights for them, and so the model stays a plain dot product.
 
 import numpy as np
 
+from mfrec.backends.arrays import Array, Arrays
 from mfrec.backends.base import Backend, Job
 from mfrec.config import IMPLICIT
 from mfrec.runtime.threads import single_blas
@@ -15,36 +16,38 @@ STRENGTH = 0.75  # root mean square of an item's norm, over all ratings
 DAMPING = 3  # an item with n ratings is scaled by sqrt(n / (n + DAMPING))
 
 
-def _orthonormal(basis: np.ndarray) -> np.ndarray:
+def _orthonormal(arrays: Arrays, basis: Array) -> Array:
     """Columns that span the same space. Those beyond its rank are zero."""
-    values, vectors = np.linalg.eigh((basis.T @ basis).astype(np.float64))
+    values, vectors = np.linalg.eigh(arrays.to_numpy(basis.T @ basis).astype(np.float64))
     scales = np.where(values > 1e-6 * values[-1], np.maximum(values, 1e-300) ** -0.5, 0)
-    return basis @ (vectors * scales).astype(np.float32)
+    return basis @ arrays.asarray((vectors * scales).astype(np.float32))
 
 
-def _norms(rows: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("nk,nk->n", rows, rows))
+def _norms(arrays: Arrays, rows: Array) -> Array:
+    return arrays.xp.sqrt(arrays.xp.einsum("nk,nk->n", rows, rows))
 
 
-def implicit_factors(backend: Backend, job: Job, steps: int) -> np.ndarray:
+def implicit_factors(backend: Backend, job: Job, counts: tuple[Array, Array], steps: int) -> Array:
     """[items, IMPLICIT]: the direction of each item's audience among the leading singular vectors of the users.
 
     The matrix has 1 / (sqrt(user's count) * item's count ** 0.25) for each rating, so that neither heavy users nor
     hits decide it alone. Power iteration needs only the backend's row and column sums.
     """
-    counts = job.counts[1].astype(np.float32)
-    per_user, per_item = (np.maximum(side, 1, dtype=np.float32)[:, None] ** -0.5 for side in job.counts)
-    users = np.random.default_rng([job.config.seed, 5]).random((len(per_user), IMPLICIT), np.float32) - np.float32(0.5)
+    arrays, xp = backend.arrays, backend.arrays.xp
+    user_counts, item_counts = (arrays.asarray(side, xp.float32) for side in counts)
+    per_user, per_item = (side.clip(min=1)[:, None] ** -0.5 for side in (user_counts, item_counts))
+    users = arrays.uniform((len(per_user), IMPLICIT), [job.config.seed, 5]) - 0.5
     with single_blas():
         for _ in range(steps):
             items = backend.sums(1, users * per_user, 0.0)
             items *= per_item
-            users = _orthonormal(backend.sums(0, items, 0.0) * per_user)
+            users = _orthonormal(arrays, backend.sums(0, items, 0.0) * per_user)
         items = backend.sums(1, users * per_user, 0.0)
         items *= per_item
-        shares, typical = counts / len(job.ratings), _norms(items).max()
+        shares, typical = item_counts / len(job.ratings), _norms(arrays, items).max()
         items -= shares @ items
+    scales = xp.sqrt(item_counts / (item_counts + DAMPING))
+    lengths = scales * (STRENGTH / xp.sqrt((shares * scales**2).sum()))
     # The floor keeps rounding error from becoming a direction where all items have the same audience.
-    scales = np.sqrt(counts / (counts + DAMPING))
-    items *= (scales * (STRENGTH / np.sqrt((shares * scales**2).sum())) / (_norms(items) + 1e-3 * typical))[:, None]
+    items *= (lengths / (_norms(arrays, items) + 1e-3 * typical))[:, None]
     return items

@@ -1,47 +1,34 @@
-"""The values that training starts from."""
+"""The values that training starts from. They are made in the backend's own arrays, on its device."""
 
 import numpy as np
 
-from mfrec.backends.base import ROW, Backend, Job, Rows, State
+from mfrec.backends.arrays import Array, Arrays
+from mfrec.backends.base import Backend, Job, Rows, State
 from mfrec.config import IMPLICIT, Config
-from mfrec.runtime.jit import kernel, mix
-from mfrec.runtime.threads import cut, parallel
 from mfrec.training.biases import initial_biases
 from mfrec.training.implicit import implicit_factors
 
 
-@kernel
-def _fill_normal(values: np.ndarray, counter: int, std: np.float32) -> None:
-    """Near-normal noise: the sum of four random bytes. It depends on the counter alone, not on who computes it."""
-    for n in range(len(values)):
-        bits = np.uint32(mix(counter + n))
-        pairs = (bits & np.uint32(0x00FF00FF)) + (bits >> np.uint32(8) & np.uint32(0x00FF00FF))
-        total = np.int32((pairs & np.uint32(0xFFFF)) + (pairs >> np.uint32(16)) - 510)
-        values[n] = np.float32(total) * (std * np.float32(1 / 147.8))
-
-
-def random_rows(counts: np.ndarray, wide: np.ndarray, config: Config, side: int) -> Rows:
+def random_rows(arrays: Arrays, counts: Array, wide: np.ndarray, config: Config, side: int) -> Rows:
     """Random factors, zero for a row without ratings, and no bias."""
-    factors = np.empty((len(counts), config.factors), np.float32 if wide.any() else np.float16)
-    start = int(np.random.default_rng([config.seed, 3, side]).integers(2**62))
-
-    def fill(rows: slice) -> None:
-        part = factors[rows].astype(np.float32, copy=False)
-        _fill_normal(part.reshape(-1), start + rows.start * config.factors, np.float32(config.init_std))
-        factors[rows] = part
-
-    parallel(fill, cut(len(counts), (1 << 19) // config.factors), config.threads)
+    xp, count = arrays.xp, len(counts)
+    dtype = xp.float32 if wide.any() else xp.float16
+    factors = arrays.normal((count, config.factors), dtype, config.init_std, [config.seed, 3, side])
     factors[counts == 0] = 0
-    state = np.zeros(len(counts), ROW)
-    state["pace"] = counts
-    state["reg"] = penalties(counts, config)
     return Rows(
-        factors, state, wide, np.zeros((len(counts), 2 * (config.optimizer == "adam"), config.factors), np.float32)
+        factors,
+        bias=arrays.zeros(count, xp.float32),
+        prior=arrays.zeros(count, xp.float32),
+        reg=arrays.asarray(penalties(counts, config), xp.float32),
+        pace=arrays.asarray(counts, xp.float32),
+        touched=arrays.zeros(count, xp.int32),
+        wide=arrays.asarray(wide),
+        moments=arrays.zeros((count, 2 * (config.optimizer == "adam"), config.factors), xp.float32),
     )
 
 
-def penalties(counts: np.ndarray, config: Config) -> np.ndarray:
-    return config.reg + config.reg_count / np.maximum(counts, 1)
+def penalties(counts: Array, config: Config) -> Array:
+    return config.reg + config.reg_count / counts.clip(min=1)
 
 
 def start_passes(config: Config) -> int:
@@ -50,13 +37,16 @@ def start_passes(config: Config) -> int:
 
 
 def initial_state(backend: Backend, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
-    implicit = implicit_factors(backend, job, start_passes(job.config)) if job.config.implicit else None
-    users, items = (random_rows(job.counts[side], wide[side], job.config, side) for side in (0, 1))
+    arrays, xp, config = backend.arrays, backend.arrays.xp, job.config
+    # Floats, because Torch would divide integers in float32 where NumPy takes float64.
+    counts = arrays.asarray(job.counts[0], xp.float64), arrays.asarray(job.counts[1], xp.float64)
+    implicit = implicit_factors(backend, job, counts, start_passes(config)) if config.implicit else None
+    users, items = (random_rows(arrays, counts[side], wide[side], config, side) for side in (0, 1))
     if implicit is not None:
         users.factors[:, :IMPLICIT], items.factors[:, :IMPLICIT] = 0, implicit
-    if job.config.biases and job.config.loss == "softmax":  # popularity: what the loss fits without factors
-        popularity = np.log(np.maximum(job.counts[1], 1) / job.counts[1][job.counts[1] > 0].mean())
-        items.state["bias"] = items.state["prior"] = popularity * (job.counts[1] > 0)
-    elif job.config.biases:
-        initial_biases(backend, job, (users, items), start_passes(job.config) - 1)
+    if config.biases and config.loss == "softmax":  # popularity: what the loss fits without factors
+        popularity = xp.log(counts[1].clip(min=1) / counts[1][counts[1] > 0].mean())
+        items.bias[:] = items.prior[:] = popularity * (counts[1] > 0)
+    elif config.biases:
+        initial_biases(backend, counts, (users, items), start_passes(config) - 1)
     return users, items

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from mfrec.backends import open_backend
-from mfrec.backends.base import RATE_DECAY, Backend, Epoch, Job, Outcome, State
+from mfrec.backends.base import RATE_DECAY, Backend, Epoch, Job, Outcome, State, on_host
 from mfrec.config import Config
 from mfrec.data.coo import Coo
 from mfrec.data.store import Scale, Store
 from mfrec.errors import DivergenceError
-from mfrec.model.file import all_finite
 from mfrec.precision.policies import policy_for
 from mfrec.training.clock import Clock, working_time
 from mfrec.training.initial import initial_state
@@ -53,7 +52,7 @@ class Loop:
     ) -> None:
         self.config, self.clock = config, clock
         self.history: list[Record] = []
-        self.best: State | None = None  # with patience, after the epoch with the lowest validation RMSE
+        self.best: State | None = None  # with patience, after the best epoch; it stays on the backend's device
         watched = watched if config.loss == "squared" else {}
         self._sizes = {name: len(store) for name, store in watched.items()}
         counts = np.append(ratings.summary.counts[0], 0), np.append(ratings.summary.counts[1], 0)
@@ -76,7 +75,7 @@ class Loop:
             self.history.append(self._run_epoch(len(self.history)))
             if self.config.patience and self.kept_epoch() == len(self.history):
                 self.best = None  # so that two copies are never held
-                self.best = self.export()
+                self.best = self._snapshot()
             yield self.history[-1]
 
     def kept_epoch(self) -> int:
@@ -86,8 +85,11 @@ class Loop:
         return len(self.history)
 
     def kept_state(self) -> State:
-        """A copy, which the caller may use up."""
-        return self.export() if self.best is None else copy.deepcopy(self.best)
+        """A copy in NumPy arrays, which the caller may use up."""
+        return self.export() if self.best is None else copy.deepcopy(on_host(self.best, self.backend.arrays))
+
+    def checkpoint_states(self) -> dict[str, State]:
+        return {"last": self.export()} | ({"best": on_host(self.best, self.backend.arrays)} if self.best else {})
 
     def _run_epoch(self, number: int) -> Record:
         policy, backend = self.policy, self.backend
@@ -133,12 +135,16 @@ class Loop:
             remedies += [] if config.precision == "fp32" else ["use --precision fp32, as fp16 overflows above 65,504"]
             raise DivergenceError(f"Training diverged in epoch {epoch}. {', or '.join(remedies)}.")
 
-    def export(self) -> State:
-        """The backend's state. An overflow in a row's last update shows only here."""
+    def _snapshot(self) -> State:
+        """A copy of the backend's state, on its device. An overflow in a row's last update shows only here."""
         state = self.backend.export()
-        finite = all(all_finite(rows.factors) and np.isfinite(rows.state["bias"]).all() for rows in state)
+        finite = all(self.backend.arrays.all_finite(array) for rows in state for array in (rows.factors, rows.bias))
         self._check(finite, len(self.history))
         return state
+
+    def export(self) -> State:
+        """A copy of the backend's state, in NumPy arrays."""
+        return on_host(self._snapshot(), self.backend.arrays)
 
 
 def _in_indices_of(train: Store, other: Store) -> Store:

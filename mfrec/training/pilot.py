@@ -59,7 +59,7 @@ def penalty_multiple(ratings: Store, asked: Config) -> float:
 
     def error(multiple: float) -> float:
         for rows, counts in zip(start, loop.job.counts, strict=True):
-            rows.state["reg"] = penalties(counts, _scaled(short, asked, multiple))
+            rows.reg[:] = penalties(counts, _scaled(short, asked, multiple))
         loop.backend.load(start)
         loop.history = []
         for _ in loop.epochs():

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from mfrec.backends.base import check_supported
+from mfrec.backends import check_runnable
 from mfrec.config import Config, Reading, Run, sort_settings
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
@@ -38,7 +38,7 @@ class Trainer:
     def __init__(self, ratings: Ratings | Paths, **settings: Any) -> None:
         self._clock = Clock()
         self._asked, reading, self._run = sort_settings(over_config(settings), Config, Reading, Run)
-        check_supported(self._asked.resolved())
+        check_runnable(self._asked.resolved())
         if self._run.validation is not None and self._asked.loss == "softmax":
             raise InputError("--validation gives an RMSE for each epoch, which --loss softmax does not have.")
         if self._run.checkpoint:
@@ -119,7 +119,7 @@ class Trainer:
             raise StopIteration
         self._model = None
         if self._run.checkpoint:
-            states = {"last": loop.export()} | ({"best": loop.best} if loop.best else {})
+            states = loop.checkpoint_states()
             saved = Checkpoint(
                 asdict(self._asked), loop.config, self._fingerprints(), loop.history, loop.policy.memory, states
             )

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.backends.base import Backend, Job, State, check_supported
+from mfrec.backends import check_runnable
+from mfrec.backends.base import Backend, Job, State
 from mfrec.config import UPDATE_SETTINGS, Config, Reading, sort_settings
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
@@ -40,7 +41,7 @@ def update(model: Model | PathLike, ratings: Ratings | Paths, **settings: Any) -
     given = {key: value for key, value in settings.items() if value is not None}
     config, reading = sort_settings(model.config | fixed | given, Config, Reading)
     config = config.resolved()
-    check_supported(config)
+    check_runnable(config)
     coo = open_store(ratings, reading, need_for(config.loss), threads=config.threads).in_memory()
     check_fits(coo, config)
     old.check_scale(coo)
@@ -54,16 +55,17 @@ def update(model: Model | PathLike, ratings: Ratings | Paths, **settings: Any) -
     ]
 
     def start(backend: Backend, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
-        state = random_rows(job.counts[0], wide[0], config, 0), random_rows(job.counts[1], wide[1], config, 1)
+        users, items = (random_rows(backend.arrays, job.counts[n], wide[n], config, n) for n in (0, 1))
+        state = users, items
         for rows, side, index, count, total in zip(state, old[:2], indices, before, totals, strict=True):
             trained = np.flatnonzero(count)
             rows.factors[trained] = side.factors[index[trained]]
-            rows.state["bias"][trained] = side.biases[index[trained]] / old.scale.unit
-            rows.state["prior"] = rows.state["bias"]
-            rows.state["pace"] += (INERTIA * count) ** 2
-            rows.state["reg"] = penalties(total, config)
+            rows.bias[trained] = side.biases[index[trained]] / old.scale.unit
+            rows.prior[:] = rows.bias
+            rows.pace[:] += (INERTIA * count) ** 2
+            rows.reg[:] = penalties(total, config)
         if config.biases and config.loss == "squared":
-            initial_biases(backend, job, state, 2, (before[0] == 0, before[1] == 0))
+            initial_biases(backend, job.counts, state, 2, (before[0] == 0, before[1] == 0))
         return state
 
     scale = old.scale._replace(low=min(old.scale.low, coo.summary.low), high=max(old.scale.high, coo.summary.high))

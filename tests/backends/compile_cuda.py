@@ -1,6 +1,9 @@
 """Compile every variant of the CUDA kernel with no GPU, and print what the compiler made of it as JSON lines.
 
 Run as a script, in a process without TRITON_INTERPRET: python tests/backends/compile_cuda.py 90
+
+The backend itself runs on CPU tensors, and each of its launches becomes a compilation for the given card. So what is
+compiled is what Triton would make of the real arguments.
 """
 
 import json
@@ -9,47 +12,44 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from mfrec.backends.cuda.backend import constants
-from mfrec.backends.cuda.kernel import sweep
-from mfrec.config import Config
+import mfrec
+from mfrec.backends.cuda import device, kernel
 
-TABLE = ("*fp32", "*fp16", "*i32", "*fp32", "*i32")
-SIGNATURE = {
-    "ratings": ("*i32", "*i32", "*fp32"),
-    "users": TABLE,
-    "items": TABLE,
-    "outputs": ("*fp32",) * 3,
-    "order": "*i32",
-    **dict.fromkeys(("count", "chunks", "shift", "salt", "sample_from"), "i32"),
-    "step": ("fp32",) * 4,
-}
 PRECISIONS = [("fp32", "nearest"), *((p, r) for p in ("fp16", "mascot") for r in ("nearest", "stochastic"))]
-PLAIN = {"optimizer": "sgd", "biases": False, "reg_count": 0}
-VARIANTS = [{"factors": 128, "precision": p, "rounding": r, **model} for p, r in PRECISIONS for model in ({}, PLAIN)]
-VARIANTS += [{"factors": factors, "precision": "mascot"} for factors in (7, 64, 100, 1024)]
+MODELS = [{}, {"implicit": False}, {"optimizer": "sgd", "biases": False, "reg_count": 0}]
+VARIANTS = [{"factors": 128, "precision": p, "rounding": r, **model} for p, r in PRECISIONS for model in MODELS]
+# Each number of lanes, full and part empty, in the variant that needs the most registers.
+VARIANTS += [{"factors": k, "precision": "mascot", "rounding": "stochastic"} for k in (7, 32, 64, 100, 200, 512, 1024)]
 
 
-def compile_variant(settings, capability):
-    fixed = constants(Config(**settings).resolved(), 128)
-    kinds = list(SIGNATURE.values())
-    pointers = [(n, m) for n in range(4) for m in range(len(kinds[n]))] + [(4,)]
-    signature = SIGNATURE | dict.fromkeys(fixed, "constexpr")
-    source = ASTSource(sweep, signature, fixed, {path: [["tt.divisibility", 16]] for path in pointers})
-    target = GPUTarget("cuda", capability, 32)
-    compiled = triton.compile(source, target=target, options={"num_warps": 1, "enable_fp_fusion": True})
+def usage_of(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         Path(cubin.name).write_bytes(compiled.asm["cubin"])
         tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
         usage = subprocess.run([tool, "-res-usage", cubin.name], capture_output=True, text=True, check=True).stdout
     found = {name.lower(): int(size) for name, size in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
-    return {**settings, **found, "vector_loads": len(re.findall(r"ld\.global\.cg\.v[24]", compiled.asm["ptx"]))}
+    return {**found, "vector_loads": len(re.findall(r"ld\.global\.cg\.v[24]", compiled.asm["ptx"]))}
+
+
+def main(capability):
+    target, sweep, compiled = GPUTarget("cuda", capability, 32), kernel.sweep, set()
+    answers = {"get_current_device": 0, "get_current_stream": 0, "get_current_target": target}
+    triton.runtime.driver.set_active(SimpleNamespace(**{name: lambda *_, a=a: a for name, a in answers.items()}))
+    device.find_device = lambda: torch.device("cpu")
+    kernel.sweep = {(1,): lambda **given: compiled.add(sweep.warmup(grid=(1,), **given))}
+    kernel.probe.warmup(torch.zeros(1, dtype=torch.int32), grid=(1,), num_warps=1)
+    ratings = mfrec.Ratings.from_arrays([1, 1, 2], [1, 2, 2], [1, 2, 3])
+    for variant in VARIANTS:
+        compiled.clear()
+        mfrec.train(ratings, backend="cuda", epochs=3, first_check=1, **variant)
+        print(json.dumps({**variant, "compilations": len(compiled), **usage_of(compiled.pop())}), flush=True)
 
 
 if __name__ == "__main__":
-    for variant in VARIANTS:
-        print(json.dumps(compile_variant(variant, int(sys.argv[1]))), flush=True)
+    main(int(sys.argv[1]))

@@ -3,11 +3,13 @@
 import math
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import mfrec
+from mfrec.backends.base import on_host
 from mfrec.config import Config
 from mfrec.training.clock import Clock
 from mfrec.training.loop import Loop
@@ -23,6 +25,20 @@ def disjoint_ratings(count):
     """No two ratings share a row, so the result is the same in any order."""
     values = np.random.default_rng(0).integers(1, 6, count)
     return mfrec.Ratings.from_arrays(np.arange(count), np.arange(count), values)._store
+
+
+def exported(backend):
+    return on_host(backend.export(), backend.arrays)
+
+
+@contextmanager
+def streaming(piece, resident=0):
+    """The CUDA backend on a card that holds only this many ratings."""
+    pytest.importorskip("torch"), pytest.importorskip("triton")
+    from mfrec.backends.cuda import budget
+
+    with mock.patch.object(budget, "plan_memory", lambda *_: budget.Budget(piece, resident)):
+        yield
 
 
 @contextmanager
@@ -58,17 +74,23 @@ def run_cpu(backend, epoch):
 
 
 def run_cuda(backend, epoch):
-    backend.launch = backend.launch._replace(in_flight=1, chunk=16)
-    user, item, value = (column.cpu().numpy() for column in backend.ratings)
-    value = value * backend.job.scale.unit + backend.job.scale.mean
-    order, shift = backend.chunk_order(epoch.number)
+    """With one program and short chunks. The visits are read off the arguments of each launch."""
+    from mfrec.backends.cuda import kernel
+
+    backend.chunk, backend.in_flight = 16, lambda _: 1
     plain = 16 - math.ceil(16 * backend.job.config.sample_share * epoch.sample)
-    visits = []
-    for first in order.cpu().numpy() * 16 - shift:
-        stop = min(first + 16, len(user))
-        for n in range(max(first, 0), stop):
-            visits.append((user[n], item[n], value[n], n - first >= plain, n + 1 == stop or user[n + 1] != user[n]))
-    return backend.run_epoch(epoch), visits
+    visits, sweep = [], kernel.sweep
+
+    def spy(**given):
+        user, item, value = (column.cpu().numpy() for column in given["ratings"])
+        for first in given["order"].cpu().numpy()[: given["chunks"]] * 16 - given["shift"]:
+            stop = min(first + 16, len(user))
+            for n in range(max(first, 0), stop):
+                visits.append((user[n], item[n], value[n], n - first >= plain, n + 1 == stop or user[n + 1] != user[n]))
+        return sweep[(1,)](**given)
+
+    with mock.patch.object(kernel, "sweep", {(1,): spy}):
+        return backend.run_epoch(epoch), visits
 
 
 def run_disjoint(backend, epoch):

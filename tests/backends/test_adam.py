@@ -17,7 +17,7 @@ class DenseAdam:
         self.job, self.step, self.seen = job, 0, 0
         self.factors = [rows.factors.astype(float) for rows in state]
         self.m, self.v = ([np.zeros_like(factors) for factors in self.factors] for _ in "mv")
-        self.reg = [rows.state["reg"] for rows in state]
+        self.reg = [rows.reg for rows in state]
 
     def run(self, visits, lr):
         for u, i, rating, *_ in visits:
@@ -44,7 +44,7 @@ def test_lazy_moments_equal_dense_ones(factors, count):
         for number in range(2):
             dense.run(run_cpu(loop.backend, Epoch(number, 0.003, 0))[1], 0.003)
         for side, rows in enumerate(loop.backend.export()):
-            missed = (dense.step - rows.state["touched"])[:, None]
+            missed = (dense.step - rows.touched)[:, None]
             assert missed[:-1].max() > 5
             np.testing.assert_allclose(rows.moments[:, 0] * B1**missed, dense.m[side], rtol=1e-3, atol=1e-6)
             np.testing.assert_allclose(rows.moments[:, 1] * B2**missed, dense.v[side], rtol=1e-3, atol=1e-9)

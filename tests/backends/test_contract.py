@@ -8,12 +8,20 @@ import pytest
 from mfrec.backends import open_backend
 from mfrec.backends.base import Epoch, error_limit
 from mfrec.data.coo import Coo
-from tests.backends.harness import RUNNERS, disjoint_ratings, open_loop, random_ratings
+from tests.backends.harness import RUNNERS, disjoint_ratings, exported, open_loop, random_ratings, streaming
 from tests.helpers import ONE_CLUSTER, PLAIN
 from tests.reference import Reference, update
 
-pytestmark = pytest.mark.parametrize("name", ["cpu", "cuda", pytest.param("ray", marks=ONE_CLUSTER)])
 MODELS = pytest.mark.parametrize("model", [{}, PLAIN], ids=["default", "plain"])
+
+
+@pytest.fixture(params=["cpu", "cuda", "cuda-streamed", pytest.param("ray", marks=ONE_CLUSTER)])
+def name(request):
+    if request.param == "cuda-streamed":
+        with streaming(piece=16):
+            yield "cuda"
+    else:
+        yield request.param
 
 
 def ratings_for(name):
@@ -26,7 +34,7 @@ def follow(name, backend, reference, epoch, steps=1):
     coo = backend.job.ratings
     assert sorted(visit[:2] for visit in visits) == sorted(zip(coo.user, coo.item, strict=True))
     loss, gradients = reference.run(visits, epoch, error_limit(backend.job.config, backend.job.scale))
-    reference.check(backend.export(), steps)
+    reference.check(exported(backend), steps)
     assert outcome.loss == pytest.approx(loss, rel=1e-3 * steps)
     return outcome, gradients
 
@@ -36,11 +44,11 @@ def test_the_worked_example(name):
     ratings = disjoint_ratings(1)
     ratings.value[:] = 5
     with open_loop(name, ratings, **PLAIN | {"factors": 1, "reg": 0}) as loop:
-        users, items = loop.backend.export()
+        users, items = exported(loop.backend)
         users.factors[0], items.factors[0] = 1, 2
         loop.backend.load((users, items))
         assert loop.backend.run_epoch(Epoch(0, 0.1, 0)).loss == 9
-        assert [rows.factors[0, 0] for rows in loop.backend.export()] == pytest.approx([1.6, 2.3])
+        assert [rows.factors[0, 0] for rows in exported(loop.backend)] == pytest.approx([1.6, 2.3])
 
 
 @pytest.mark.parametrize(
@@ -49,7 +57,7 @@ def test_the_worked_example(name):
 @MODELS
 def test_fp32_follows_the_reference(name, model, factors, order):
     with open_loop(name, ratings_for(name), factors=factors, order=order, **model) as loop:
-        reference = Reference(loop.backend.export(), loop.job)
+        reference = Reference(exported(loop.backend), loop.job)
         for number in range(2):
             follow(name, loop.backend, reference, Epoch(number, 0.05, 0.0 if model else 0.3))
 
@@ -61,11 +69,11 @@ def test_fp16_follows_the_reference(name, model, rounding):
         follow(
             name,
             loop.backend,
-            Reference(loop.backend.export(), loop.job),
+            Reference(exported(loop.backend), loop.job),
             Epoch(0, 0.05, 0),
             1 if rounding == "nearest" else 4,
         )
-        state = loop.backend.export()
+        state = exported(loop.backend)
         assert state[0].factors.dtype == np.float16
         assert loop.backend.factor_bytes() == 2 * 16 * sum(len(rows.wide) for rows in state)
 
@@ -78,7 +86,7 @@ def test_sampling_and_promotion(name, model, precision):
         job = loop.job
         if precision == "mascot":
             job = replace(job, groups=tuple((np.arange(len(side)) % 3).astype(np.int32) for side in job.groups))
-        start, backend = loop.backend.export(), open_backend(job)
+        start, backend = exported(loop.backend), open_backend(job)
         backend.load(start)
         reference = Reference(start, job)
         for number in range(3):
@@ -87,10 +95,10 @@ def test_sampling_and_promotion(name, model, precision):
                 assert gradients[side][:, -1].sum() > 0
                 np.testing.assert_allclose(outcome.gradients[side], gradients[side], rtol=5e-3, atol=5e-3)
             wide = tuple(np.arange(job.group_counts[side]) <= number - side for side in (0, 1))
-            before = backend.export()
+            before = exported(backend)
             backend.promote(wide)
             reference.promote(wide)
-            for old, new in zip(before, backend.export(), strict=True):
+            for old, new in zip(before, exported(backend), strict=True):
                 np.testing.assert_array_equal(old.factors, new.factors)
             assert backend.factor_bytes() == 2 * 16 * sum(len(rows) + rows.sum() for rows in reference.wide)
         backend.close()
@@ -101,11 +109,11 @@ def test_a_step_below_fp16s_resolution_survives_only_stochastic_rounding(name, r
     ratings = disjoint_ratings(150)
     ratings.value[:] = 17
     with open_loop(name, ratings, **PLAIN | {"reg": 0}, factors=16, precision="fp16", rounding=rounding) as loop:
-        state = loop.backend.export()
+        state = exported(loop.backend)
         state[0].factors[:] = state[1].factors[:] = 1
         loop.backend.load(state)
         loop.backend.run_epoch(Epoch(0, 2**-12, 0))  # the error is 1, and the next fp16 is 1 + 2**-10
-        for rows in loop.backend.export():
+        for rows in exported(loop.backend):
             assert rows.factors[:-1].astype(np.float64).mean() - 1 == pytest.approx(moved, rel=0.15)
 
 
@@ -114,7 +122,7 @@ def test_an_outlier_pulls_no_harder_than_the_limit(name):
     ratings.value[0] = 1e4
     with open_loop(name, ratings) as loop:
         assert error_limit(loop.config, loop.job.scale) == 5
-        follow(name, loop.backend, Reference(loop.backend.export(), loop.job), Epoch(0, 0.05, 0))
+        follow(name, loop.backend, Reference(exported(loop.backend), loop.job), Epoch(0, 0.05, 0))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "mascot"])
@@ -122,13 +130,13 @@ def test_rows_without_ratings_guard_their_neighbours(name, precision):
     whole = disjoint_ratings(40)
     ratings = Coo(whole.user[1::2], whole.item[1::2], whole.value[1::2], whole.ids)
     with open_loop(name, ratings, precision=precision, factors=40) as loop:
-        state = loop.backend.export()
+        state = exported(loop.backend)
         for rows in state:
-            rows.factors[::2], rows.state["bias"][::2] = 0.375, 7
+            rows.factors[::2], rows.bias[::2] = 0.375, 7
         loop.backend.load(state)
         loop.backend.run_epoch(Epoch(0, 0.05, 0))
-        for old, new in zip(state, loop.backend.export(), strict=True):
-            assert (new.factors[::2] == 0.375).all() and (new.state["bias"][::2] == 7).all()
+        for old, new in zip(state, exported(loop.backend), strict=True):
+            assert (new.factors[::2] == 0.375).all() and (new.bias[::2] == 7).all()
             assert (new.factors[1::2] != old.factors[1::2]).any(axis=1).all()
 
 
@@ -142,7 +150,9 @@ def test_sums(name, side, columns):
         expected = np.zeros((len(loop.job.counts[side]), columns))
         scaled = (ratings.value - loop.job.scale.mean) / loop.job.scale.unit
         np.add.at(expected, rows[side], 0.5 * scaled[:, None] + other[rows[1 - side]])
-        np.testing.assert_allclose(loop.backend.sums(side, other, 0.5), expected, atol=1e-4)
+        arrays = loop.backend.arrays
+        found = arrays.to_numpy(loop.backend.sums(side, arrays.asarray(other), 0.5))
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "mascot"])
@@ -151,9 +161,9 @@ def test_score_clips_predictions_but_not_an_overflow(name, precision):
     with open_loop(name, ratings, init_std=0.8, precision=precision, groups=4) as loop:
         if precision == "mascot":
             loop.backend.promote(tuple(np.arange(count) % 2 == 0 for count in loop.job.group_counts))
-        users, items = loop.backend.export()
+        users, items = exported(loop.backend)
         score = (users.factors[ratings.user].astype(float) * items.factors[ratings.item]).sum(1)
-        score += users.state["bias"][ratings.user] + items.state["bias"][ratings.item]
+        score += users.bias[ratings.user] + items.bias[ratings.item]
         predictions = (loop.job.scale.mean + loop.job.scale.unit * score).clip(1, 5)
         assert loop.backend.score("test") == pytest.approx(((predictions - ratings.value) ** 2).sum(), rel=1e-5)
         users.factors[0, 0] = np.inf

@@ -3,6 +3,7 @@ import pytest
 from scipy.special import logsumexp
 
 import mfrec
+from mfrec.backends.arrays import Arrays
 from mfrec.backends.base import WIDE, Rows, padded
 from mfrec.backends.cpu import tables
 from mfrec.backends.cpu.sgd import Step, Variant, set_steps
@@ -23,9 +24,9 @@ def step_once(p, q, biases, positives, count, lr):
     """One group through the kernel. Returns its loss, the negatives that it drew, and the new p, q and biases."""
     config = Config(factors=len(p), reg=0, reg_count=0, threads=1).resolved()
     sides: list[Rows] = [
-        random_rows(np.ones(len(values), int), np.ones(len(values), bool), config, 0) for values in ([p], q)
+        random_rows(Arrays(1), np.ones(len(values), int), np.ones(len(values), bool), config, 0) for values in ([p], q)
     ]
-    sides[0].factors[:], sides[1].factors[:], sides[1].state["bias"] = p, q, biases
+    sides[0].factors[:], sides[1].factors[:], sides[1].bias[:] = p, q, biases
     bands = [tables.pack(side, np.zeros(len(q), np.int32), np.arange(len(side.wide)), WIDE) for side in sides]
     for band in bands:
         set_steps(band.state, f32(lr), f32(0), f32(1))
@@ -36,7 +37,7 @@ def step_once(p, q, biases, positives, count, lr):
     )
     for band, side in zip(bands, sides, strict=True):
         tables.unpack(band, WIDE, side, np.arange(len(side.wide)))
-    return loss, room[0][16 : 16 + count], (sides[0].factors[0], sides[1].factors, sides[1].state["bias"])
+    return loss, room[0][16 : 16 + count], (sides[0].factors[0], sides[1].factors, sides[1].bias)
 
 
 @pytest.mark.parametrize(("factors", "positives", "count"), [(1, 1, 1), (7, 3, 5), (7, 16, 40), (100, 5, 16)])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mfrec.backends.arrays import Arrays
 from mfrec.backends.base import HALF, Epoch, Job, Outcome, State, combined, padded, storage_of
 from mfrec.backends.cpu import simd, tables
 from mfrec.backends.cpu.engine import Bands, Engine
@@ -34,7 +35,7 @@ class CpuBackend:
     name = "cpu"
 
     def __init__(self, job: Job) -> None:
-        self.job = job
+        self.job, self.arrays = job, Arrays(job.config.threads)
         self.device = f"{job.config.threads} thread(s), {simd.instruction_set()}"
         self.engine = Engine(job.config, job.scale, job.ratings.blocks(plan_for(job)), job.group_counts)
         self.sides = self.engine.blocks.sides

@@ -67,7 +67,8 @@ def pack(side: Rows, groups: np.ndarray, rows: np.ndarray, storage: int) -> Band
     if len(moments):
         _fill(moments.reshape(-1, 2, width), side.moments, rows)
     state = aligned(len(rows), STATE)
-    state[list(ROW.names or ())] = side.state.take(rows)
+    for field in ROW.names or ():
+        state[field] = getattr(side, field).take(rows)
     return Band(factors, _places(wide) if storage == MIXED else np.empty(0, np.int64), state, groups[rows], moments)
 
 
@@ -85,7 +86,7 @@ def unpack(band: Band, storage: int, side: Rows, rows: np.ndarray) -> None:
     for table, members in zip(tables, (rows[wide], rows[~wide]), strict=True):
         side.factors[members] = table[:, :factors]
     for field in ROW.names or ():
-        side.state[field][rows] = band.state[field]
+        getattr(side, field)[rows] = band.state[field]
     if len(band.moments):
         side.moments[rows] = band.moments.reshape(len(rows), 2, -1)[..., :factors]
 
@@ -105,7 +106,8 @@ def unpack_bands(bands: tuple[Mapping[int, Band], Mapping[int, Band]], sides: An
         count = len(sides[side].rows)
         moments = np.empty((count, 2 * (config.optimizer == "adam"), config.factors), np.float32)
         factors = np.empty((count, config.factors), np.float16 if half else np.float32)
-        rows = Rows(factors, np.empty(count, ROW), np.empty(count, bool), moments)
+        columns = {field: np.empty(count, ROW[field]) for field in ROW.names or ()}
+        rows = Rows(factors, wide=np.empty(count, bool), moments=moments, **columns)
         parallel(lambda n: unpack(bands[side][n], storage, rows, sides[side][n]), list(bands[side]), config.threads)
         return rows
 

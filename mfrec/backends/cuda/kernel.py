@@ -75,7 +75,7 @@ def _next_bias(state: tl.tensor, bias: tl.tensor, gain: tl.tensor, bias_step: tl
 
 @triton.jit(do_not_specialize=["count", "chunks", "shift", "salt", "sample_from"])
 def sweep(
-    ratings: tl.tuple,  # user, item and scaled value of each
+    ratings: tl.tuple,  # user, item and value of each
     users: tl.tuple,  # fp32 table, fp16 table, places, state, groups
     items: tl.tuple,
     outputs: tl.tuple,  # each chunk's sum of squared errors; the users' and the items' gradient sums
@@ -86,6 +86,7 @@ def sweep(
     salt: tl.tensor,
     sample_from: tl.tensor,  # the place in each chunk from which gradients are summed
     step: tl.tuple,  # lr and keep unless PER_ROW; the biases' share of the step; the limit of the error
+    scale: tl.tuple,  # the mean rating, and 1 / unit
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,  # WIDTH, rounded up to a power of two
     CHUNK: tl.constexpr,
@@ -124,7 +125,7 @@ def sweep(
                     item_bias = tl.load(item_state + BIAS, cache_modifier=".cg")
                 following = tl.minimum(n + 1, stop - 1)  # fetched now, so that it is here by the next turn
                 u, next_i = tl.load(ratings[0] + following), tl.load(ratings[1] + following)
-                error = r - user_bias - item_bias - tl.sum(p * q)
+                error = (r - scale[0]) * scale[1] - user_bias - item_bias - tl.sum(p * q)
                 r = tl.load(ratings[2] + following)
                 loss += error * error
                 error = tl.maximum(tl.minimum(error, step[3]), -step[3])
@@ -146,3 +147,9 @@ def sweep(
                 tl.store(user_state + BIAS, user_bias)
         tl.store(outputs[0] + turn, loss)
         turn += tl.num_programs(0)
+
+
+@triton.jit
+def probe(flag: tl.tensor) -> None:
+    """The least kernel that shows whether Triton can compile for a GPU and launch on it."""
+    tl.store(flag, tl.load(flag) + 1)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import ray
 
+from mfrec.backends.arrays import Arrays
 from mfrec.backends.base import Epoch, Job, Outcome, State, combined
 from mfrec.backends.cpu import tables
 from mfrec.backends.cpu.backend import plan_for
@@ -31,6 +32,7 @@ class RayBackend:
     def __init__(self, job: Job) -> None:
         config = job.config
         self.job, self._options = job, connect(config)
+        self.arrays = Arrays(config.threads)
         self.device = f"{config.workers} worker(s) of {config.threads} thread(s)"
         blocks = job.ratings.blocks(plan_for(job, config.workers * SHARDS_PER_WORKER))
         if blocks.bands < config.workers:

@@ -1,0 +1,65 @@
+"""The arrays that a backend lends, so that code over whole tables is written once and runs where the factors live."""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from mfrec.runtime.floats import all_finite
+from mfrec.runtime.jit import kernel, mix
+from mfrec.runtime.threads import cut, parallel
+
+Array = Any  # of NumPy or of Torch
+
+
+@kernel
+def _fill_normal(values: np.ndarray, counter: int, std: np.float32) -> None:
+    """Near-normal noise: the sum of four random bytes. It depends on the counter alone, not on who computes it."""
+    for n in range(len(values)):
+        bits = np.uint32(mix(counter + n))
+        pairs = (bits & np.uint32(0x00FF00FF)) + (bits >> np.uint32(8) & np.uint32(0x00FF00FF))
+        total = np.int32((pairs & np.uint32(0xFFFF)) + (pairs >> np.uint32(16)) - 510)
+        values[n] = np.float32(total) * (std * np.float32(1 / 147.8))
+
+
+class Arrays:
+    """NumPy arrays in this machine's memory. The CUDA backend lends a subclass that makes Torch tensors on its GPU.
+
+    Shared code takes functions and dtypes from `xp`, and may use only those that both libraries spell alike. It makes
+    new arrays with the methods here, which know the device.
+    """
+
+    xp: ModuleType = np
+    device: Any = "cpu"
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+
+    def asarray(self, values: Array, dtype: Any = None) -> Array:
+        """These values on the device. They are copied only if they are elsewhere, or of another dtype."""
+        return np.asarray(values, dtype)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return array
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
+        return self.xp.zeros(shape, dtype=dtype, device=self.device)
+
+    def all_finite(self, array: Array) -> bool:
+        return all_finite(array)
+
+    def uniform(self, shape: tuple[int, int], seed: list[int]) -> Array:
+        """float32 values from 0 to 1."""
+        return np.random.default_rng(seed).random(shape, np.float32)
+
+    def normal(self, shape: tuple[int, int], dtype: Any, std: float, seed: list[int]) -> Array:
+        values = np.empty(shape, dtype)
+        first_counter = int(np.random.default_rng(seed).integers(2**62))
+
+        def fill(rows: slice) -> None:
+            part = values[rows].astype(np.float32, copy=False)
+            _fill_normal(part.reshape(-1), first_counter + rows.start * shape[1], np.float32(std))
+            values[rows] = part
+
+        parallel(fill, cut(shape[0], (1 << 19) // shape[1]), self.threads)
+        return values

@@ -1,0 +1,40 @@
+"""Torch tensors on the GPU, behind the methods that shared code uses."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from mfrec.backends.arrays import Array, Arrays
+
+
+class TorchArrays(Arrays):
+    xp = torch
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def asarray(self, values: Array, dtype: Any = None) -> torch.Tensor:
+        if isinstance(values, torch.Tensor):
+            return values.to(dtype or values.dtype)
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        # The best state of a resumed run comes from its checkpoint, and so is on the host already.
+        return array.cpu().numpy() if isinstance(array, torch.Tensor) else array
+
+    def all_finite(self, array: torch.Tensor) -> bool:
+        """The extremes carry any NaN or infinity, and need no mask as large as the array."""
+        return bool(torch.stack(array.aminmax()).isfinite().all())
+
+    def _generator(self, seed: list[int]) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(int(np.random.default_rng(seed).integers(2**62)))
+
+    def uniform(self, shape: tuple[int, int], seed: list[int]) -> torch.Tensor:
+        return torch.rand(shape, generator=self._generator(seed), dtype=torch.float32, device=self.device)
+
+    def normal(self, shape: tuple[int, int], dtype: Any, std: float, seed: list[int]) -> torch.Tensor:
+        return torch.randn(shape, generator=self._generator(seed), dtype=dtype, device=self.device).mul_(std)
+
+    def permutation(self, size: int, seed: list[int]) -> torch.Tensor:
+        return torch.randperm(size, generator=self._generator(seed), dtype=torch.int32, device=self.device)

@@ -1,0 +1,89 @@
+"""Finding a GPU that Torch and Triton can use, and asking it what it holds."""
+
+import ctypes
+import os
+import shutil
+import sysconfig
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from mfrec.backends.base import Unavailable
+from mfrec.backends.cuda import kernel
+from mfrec.errors import MfrecError
+
+WARP = 32  # threads
+
+
+def interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _python_headers() -> str:
+    """The folder in which Triton looks for Python.h. Debian's own scheme would point into /usr/local."""
+    scheme = sysconfig.get_default_scheme()
+    return sysconfig.get_paths("posix_prefix" if scheme == "posix_local" else scheme)["include"]
+
+
+def _missing() -> Iterator[tuple[str, str]]:
+    """Each thing that this host lacks, and how to get it. Triton builds its launcher from C at run time."""
+    named = os.environ.get("CC")
+    if named is not None and not shutil.which(named):
+        yield f"Triton needs a C compiler, and CC names {named!r}, which is not one", "Correct or unset CC."
+    elif named is None and not any(map(shutil.which, ("gcc", "clang"))):
+        yield "Triton needs a C compiler, and finds neither gcc nor clang", "Install gcc, or name a compiler in CC."
+    if not os.path.exists(os.path.join(_python_headers(), "Python.h")):
+        yield f"Triton needs Python.h, which is not in {_python_headers()}", "Install the headers, such as python3-dev."
+    if not torch.cuda.is_available():
+        if torch.version.cuda:
+            yield f"Torch {torch.__version__} finds no GPU", "Check the driver with nvidia-smi."
+        else:
+            yield f"Torch {torch.__version__} is a build without CUDA", "Install a CUDA build of Torch."
+
+
+def find_device() -> torch.device:
+    """The current GPU, once Torch and Triton have each run a kernel on it. No list of cards could stay as true."""
+    if interpreted():
+        return torch.device("cpu")
+    if missing := list(_missing()):
+        causes, remedies = zip(*missing, strict=True)
+        raise Unavailable("; ".join(causes), " ".join(remedies))
+    try:
+        device = torch.device("cuda", torch.cuda.current_device())
+        flag = torch.zeros(1, dtype=torch.int32, device=device).add_(1)
+        kernel.probe[(1,)](flag, num_warps=1)
+        flag.item()  # waits for both, so that an error shows now
+    except Exception as error:  # the driver, the two compilers and the linker each raise a kind of their own
+        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        remedy = "Install builds of Torch and Triton that support this card and its driver."
+        raise Unavailable(f"a trial kernel failed on the GPU ({reason})", remedy) from None
+    return device
+
+
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter on the CPU"
+
+
+def free_bytes(device: torch.device) -> int:
+    """What the driver has free, and what Torch has cached but does not use."""
+    if device.type != "cuda":
+        return 1 << 40
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def resident_programs(device: torch.device, compiled: Any) -> int:
+    """How many programs of a loaded kernel run at once. The interpreter runs one after another.
+
+    That depends on the card's limit of blocks for each multiprocessor (16, 24 or 32), and on the registers that the
+    compiler gave this variant of the kernel. The driver knows both.
+    """
+    if device.type != "cuda":
+        return 1
+    blocks = ctypes.c_int()
+    status = ctypes.CDLL("libcuda.so.1").cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        ctypes.byref(blocks), ctypes.c_void_p(compiled.function), WARP, ctypes.c_size_t(compiled.metadata.shared)
+    )
+    if status or blocks.value < 1:
+        raise MfrecError(f"The CUDA driver finds no room for the kernel (status {status}). Use --backend cpu.")
+    return blocks.value * torch.cuda.get_device_properties(device).multi_processor_count

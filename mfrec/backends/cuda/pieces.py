@@ -1,0 +1,80 @@
+"""Cutting ratings into pieces that a GPU can hold. A piece is a list of segments, each of which is copied as one."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mfrec.data import sorting
+from mfrec.data.blocks import MOST_BANDS, Blocks, Plan
+from mfrec.data.coo import Coo
+from mfrec.data.store import Store, Triplets
+from mfrec.runtime.threads import cut
+
+SEGMENT = 1 << 18  # the most ratings in a segment
+
+
+class Segment(NamedTuple):
+    size: int
+    write: Callable[[Triplets], None]  # puts the ratings, with dense indices, into arrays of that size
+
+
+Piece = list[Segment]
+
+
+def size_of(piece: Piece) -> int:
+    return sum(segment.size for segment in piece)
+
+
+def _segments(rows: slice, write: Callable[[slice, Triplets], None]) -> Piece:
+    parts = [slice(rows.start + part.start, rows.start + part.stop) for part in cut(rows.stop - rows.start, SEGMENT)]
+    return [Segment(part.stop - part.start, functools.partial(write, part)) for part in parts]
+
+
+def _in_file_order(coo: Coo, most: int) -> list[Piece]:
+    def write(rows: slice, target: Triplets) -> None:
+        for column, source in zip(target, (coo.user, coo.item, coo.value), strict=True):
+            column[:] = source[rows]
+
+    return [_segments(rows, write) for rows in cut(len(coo), most)]
+
+
+def _by_user_band(blocks: Blocks, most: int, threads: int) -> list[Piece]:
+    """A piece takes whole bands of users; or, of a band that is too large, the same share of each of its blocks."""
+    # Reading a block of a split folder selects its ratings anew, so the segments of one block share the result.
+    block = functools.lru_cache(threads)(blocks.block)
+
+    def write(a: int, b: int, rows: slice, target: Triplets) -> None:
+        sorting.to_dense(block(a, b)[rows], blocks.sides[0][a], blocks.sides[1][b], *target)
+
+    pieces: list[Piece] = [[]]
+    for a, sizes in enumerate(blocks.sizes):
+        # Each block's share is rounded up at worst, which the margin of one rating a block allows for.
+        shares = 1 if sizes.sum() <= most else -(-int(sizes.sum()) // max(1, most - len(sizes)))
+        for share in range(shares):
+            for_band = [
+                segment
+                for b, size in enumerate(sizes.tolist())
+                for segment in _segments(
+                    slice(size * share // shares, size * (share + 1) // shares), functools.partial(write, a, b)
+                )
+            ]
+            if size_of(pieces[-1]) + size_of(for_band) > most:
+                pieces.append([])
+            pieces[-1] += for_band
+    return [piece for piece in pieces if piece]
+
+
+def pieces_to_train(ratings: Store, most: int, seed: int, threads: int) -> list[Piece]:
+    """Every piece has all items in their usual shares, which the rules for races rely on.
+
+    A slice of the file would not do: in a file that is sorted by item, all programs would meet on a few items.
+    """
+    if isinstance(ratings, Coo) and len(ratings) <= most:
+        return _in_file_order(ratings, most)
+    bands = min(len(ratings) * 11 // (10 * most) + 1, MOST_BANDS)  # a tenth to spare, as bands are not exactly equal
+    return _by_user_band(ratings.blocks(Plan(bands, "shuffled", seed, threads)), most, threads)
+
+
+def pieces_to_score(ratings: Store, most: int, threads: int) -> list[Piece]:
+    """In any order."""
+    return _in_file_order(ratings, most) if isinstance(ratings, Coo) else pieces_to_train(ratings, most, 0, threads)
