@@ -1,0 +1,92 @@
+"""A seeded simulation of the races on a GPU, which the interpreter does not have. It stands in for the kernel alone.
+
+All programs move in step. In each turn every one of them reads its item's row before any writes, so of the updates
+that meet on a row only the last survives. A user's row is held from the start of a run to its end, as in the kernel.
+"""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import numba
+import numpy as np
+import torch
+
+from mfrec.backends.cuda import device, kernel
+
+BIAS, PRIOR, LR, KEEP, BIAS_LOSS = map(kernel.COLUMNS.index, ("bias", "prior", "lr", "keep", "bias_loss"))
+
+
+@numba.njit(fastmath={"reassoc", "contract"})
+def _next_bias(state, bias, error, bias_step):
+    return bias + state[BIAS_LOSS] * (state[PRIOR] - bias) + bias_step * state[LR] * error
+
+
+@numba.njit(fastmath={"reassoc", "contract"})
+def _race(programs, user, item, value, users, items, user_state, item_state, starts, stops, frozen, bias_step, limit):
+    turn, at, stop, loss = (
+        np.arange(programs) - programs,
+        np.zeros(programs, np.int64),
+        np.zeros(programs, np.int64),
+        0.0,
+    )
+    held, holding = np.empty((programs, users.shape[1]), np.float32), np.full(programs, -1)
+    moved, biases = np.empty_like(held), np.empty((programs, 2), np.float32)
+    while turn.min() < len(starts):
+        for n in range(programs):
+            if at[n] == stop[n]:
+                turn[n] += programs
+                if turn[n] >= len(starts):
+                    continue
+                at[n], stop[n] = starts[turn[n]], stops[turn[n]]
+            u, i = user[at[n]], item[at[n]]
+            if holding[n] < 0:
+                holding[n], held[n], biases[n, 0] = u, users[u], user_state[u, BIAS]
+            p, q, ours, theirs = held[n], items[i], user_state[u], item_state[i]
+            error = value[at[n]] - biases[n, 0] - theirs[BIAS]
+            for f in range(len(p)):
+                error -= p[f] * q[f]
+            loss += error * error
+            error = max(min(error, limit), -limit)
+            biases[n, 0] = _next_bias(ours, biases[n, 0], error, bias_step)
+            biases[n, 1] = _next_bias(theirs, theirs[BIAS], error, bias_step)
+            for f in range(len(p)):
+                moved[n, f] = theirs[KEEP] * q[f] + theirs[LR] * error * p[f]
+                p[f] = ours[KEEP] * p[f] + ours[LR] * error * q[f]
+        for n in range(programs):
+            if at[n] < stop[n]:
+                u, i = user[at[n]], item[at[n]]
+                for f in range(frozen, items.shape[1]):
+                    items[i, f] = moved[n, f]
+                item_state[i, BIAS] = biases[n, 1]
+                at[n] += 1
+                if at[n] == stop[n] or user[at[n]] != u:
+                    users[u], user_state[u, BIAS], holding[n] = held[n], biases[n, 0], -1
+    return loss
+
+
+class _Sweep:
+    """For fp32, and rows that have a state of their own."""
+
+    def __getitem__(self, grid):
+        def launch(ratings, users, items, outputs, order, count, chunks, shift, step, scale, CHUNK, FROZEN, **_):
+            user, item, value = (column.numpy() for column in ratings)
+            first = order.numpy()[:chunks].astype(np.int64) * CHUNK - shift
+            outputs[0][0] = _race(
+                grid[0],
+                *(user, item, (value - np.float32(scale[0])) * np.float32(scale[1])),
+                *(table[part].numpy() for part in (0, 3) for table in (users, items)),
+                *(np.maximum(first, 0), np.minimum(first + CHUNK, count), FROZEN, *np.float32(step[2:])),
+            )
+
+        return launch
+
+
+@contextmanager
+def simulated_gpu(programs):
+    """Within this, --backend cuda trains as on a card that runs this many programs at once."""
+    with (
+        mock.patch.object(kernel, "sweep", _Sweep()),
+        mock.patch.object(device, "find_device", lambda: torch.device("cpu")),
+        mock.patch.object(device, "resident_programs", lambda *_: programs),
+    ):
+        yield

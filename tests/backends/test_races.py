@@ -1,0 +1,64 @@
+"""The two rules for races on a GPU, in a seeded simulation of lost updates. The ratings are synthetic."""
+
+import numpy as np
+import pytest
+
+import mfrec
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("triton")
+
+from mfrec.backends.cuda import races  # noqa: E402
+from tests.backends.racing import simulated_gpu  # noqa: E402
+
+H100 = 132 * 32  # programs
+# A run that ends while the factors are still growing, so that every lost update shows in the RMSE.
+SHORT = {"factors": 16, "epochs": 3, "lr": 0.04, "reg": 0.02}
+# Users, and each item's chance of being rated by a user.
+SHAPES = {"skewed": (20_000, np.minimum(1, 8 / np.arange(1, 1001))), "dense": (15_000, np.full(60, 0.8))}
+
+
+@pytest.fixture(scope="module", params=SHAPES)
+def cost_of_races(request):
+    """A function that gives the test RMSE on a simulated H100, over that of one program at a time, less 1."""
+    (users, chances), random = SHAPES[request.param], np.random.default_rng(0)
+    user, item = np.nonzero(random.random((users, len(chances))) < chances)
+    signal = (random.normal(size=(users, 4))[user] * random.normal(size=(len(chances), 4))[item]).sum(1) / 2
+    train, test = mfrec.Ratings.from_arrays(user, item, signal + random.normal(0, 0.5, len(user))).split(0.1)
+
+    def rmse(programs):
+        with simulated_gpu(programs):
+            return mfrec.train(train, backend="cuda", **SHORT).evaluate(test).rmse
+
+    serial = rmse(1)
+    return lambda: rmse(H100) / serial - 1
+
+
+def test_with_both_rules_races_cost_next_to_nothing(cost_of_races):
+    assert abs(cost_of_races()) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("rule", "without"), [("ratings_in_flight", lambda ratings, items, most: most), ("step_boost", lambda *_: 1.0)]
+)
+def test_each_rule_is_needed(cost_of_races, monkeypatch, rule, without):
+    monkeypatch.setattr(races, rule, without)
+    assert cost_of_races() > 0.05
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU draws other initial values than the simulation")
+def test_with_one_program_the_simulation_is_the_shipped_kernel():
+    ratings = mfrec.Ratings.from_arrays(np.arange(200) % 9, np.arange(200) % 23, np.arange(200) % 5)
+    settings = {"backend": "cuda", "factors": 32, "epochs": 2, "init_std": 0.1}
+    shipped = mfrec.train(ratings, **settings)
+    with simulated_gpu(1):
+        simulated = mfrec.train(ratings, **settings)
+    for name in ("user_factors", "item_factors", "user_biases", "item_biases"):
+        np.testing.assert_allclose(getattr(simulated, name), getattr(shipped, name), atol=1e-5)
+
+
+def test_ratings_in_flight_follow_the_data():
+    assert races.ratings_in_flight(100_000_000, 17_770, H100) == H100
+    assert races.ratings_in_flight(900_000, 3_706, H100) == 150
+    assert races.ratings_in_flight(1_600_000, 100, H100) == 50
+    assert races.ratings_in_flight(10, 1, H100) == 1
