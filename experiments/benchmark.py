@@ -25,7 +25,7 @@ SYNTHETIC = [
     "disk",
     "cluster",
 ]
-REAL = ["time_to_rmse", "accuracy", "ranking", "updates"]
+REAL = ["time_to_rmse", "accuracy", "ranking", "updates", "races"]
 
 
 def publish(name, table):

@@ -4,6 +4,7 @@
 
 It needs mfrec's core libraries, Torch and Triton (and pytest, or the tests are left out). The ratings are synthetic,
 and made on the device. Steps that would not end in time are left out, and the output says so.
+The tests compare the RMSE with the CPU's on real sets, if MFREC_DATA names a folder of them.
 With TRITON_INTERPRET=1 and --tiny it runs without a GPU, which checks the script and measures nothing.
 """
 
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -21,7 +23,8 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from mfrec.backends.cuda.backend import Launch  # noqa: E402
+import mfrec  # noqa: E402
+from mfrec.backends.cuda import budget  # noqa: E402
 from mfrec.config import Config  # noqa: E402
 from mfrec.data.coo import Coo  # noqa: E402
 from mfrec.data.ids import IdMap, encode  # noqa: E402
@@ -117,14 +120,41 @@ def copy_bandwidth(size):
 
 def sweep_rows(train, test, settings, tiny):
     loop = open_loop(train, test, **settings)
-    usual = loop.backend.launch
-    launches = [Launch(max(1, int(usual.in_flight * share))) for share in (0.25, 0.5, 2)]
-    start = loop.export()
-    for launch in [usual] + ([] if tiny else launches + [usual._replace(chunk=size) for size in (32, 512)]):
-        loop.backend.launch, loop.history = launch, []
-        loop.backend.load(start)
+    backend, start = loop.backend, loop.export()
+    next(loop.epochs())  # the backend learns how many programs fit when it first launches its kernel
+    usual, chunk = backend.in_flight(len(train)), backend.chunk
+    others = [(max(1, int(usual * share)), chunk) for share in (0.25, 0.5, 2)] + [(usual, 32), (usual, 512)]
+    for in_flight, backend.chunk in [(usual, chunk)] + ([] if tiny else others):
+        backend.in_flight, loop.history = lambda _, count=in_flight: count, []
+        backend.load(start)
         points = curve(loop)
-        yield f"| {launch.in_flight} | {launch.chunk} | {rate(train, points) / 1e9:.2f} | {points[-1][1]:.4f} |"
+        yield f"| {in_flight} | {backend.chunk} | {rate(train, points) / 1e9:.2f} | {points[-1][1]:.4f} |"
+
+
+def whole_run(train, epochs, **settings):
+    """Seconds from ratings in memory to the model, and the seconds of that which are epochs."""
+    start = time.perf_counter()
+    model = mfrec.train(mfrec.Ratings(Coo(train.user, train.item, train.value, train.ids)), epochs=epochs, **settings)
+    return time.perf_counter() - start, sum(record["seconds"] for record in model.history)
+
+
+def whole_run_lines(train, epochs):
+    """What `auto` and the paper's claim are judged by. The kernels have been compiled by now."""
+    runs = {name: whole_run(train, epochs, backend="cuda", precision=name) for name in ("fp32", "fp16", "mascot")}
+    with mock.patch.object(budget, "plan_memory", lambda *_: budget.Budget(len(train) // 4 + 20, 0)):
+        runs["fp32, streamed"] = whole_run(train, epochs, backend="cuda")
+    yield f"\n| A whole run of {epochs} epochs | Seconds | Outside the epochs | Epochs, of fp32's time |"
+    yield "|---|---|---|---|"
+    for name, (total, inside) in runs.items():
+        claim = " (the paper, on an RTX 2070: 0.55)" * (name == "mascot")
+        yield f"| {name} | {total:.2f} | {1 - inside / total:.0%} | {inside / runs['fp32'][1]:.2f}{claim} |"
+
+
+def start_up_seconds(backend):
+    """A whole command on next to no ratings: what a backend must win back before `auto` should take it."""
+    command = [sys.executable, "-m", "mfrec", "train", "-", "--holdout=0", "--epochs=1", f"--backend={backend}"]
+    options = {"input": "a x 1\nb x 2\nb y 3\n", "text": True, "capture_output": True, "check": True, "cwd": ROOT}
+    return min(timed(lambda: subprocess.run(command, **options)) for _ in range(2))
 
 
 def rate(train, points):
@@ -157,6 +187,8 @@ def shape_lines(name, shape, bandwidth, tiny, in_time):
         yield result_row("Torch minibatches", train, minibatch_curve(train, test, common["epochs"]), target)
     if in_time():
         yield result_row("CPU backend", train, curve(open_loop(train, test, backend="cpu", **common)), target)
+    if in_time():
+        yield from whole_run_lines(train, 1 if tiny else 20)
     for label in ("fp32",) if tiny else ("fp32", "fp16 stochastic"):
         if in_time():
             yield f"\n| {label}: ratings in flight | Chunk | Billion updates/s | Last RMSE |\n|---|---|---|---|"
@@ -173,12 +205,16 @@ def lines(args):
     if not args.tiny and importlib.util.find_spec("pytest") and importlib.util.find_spec("hypothesis"):
         command = [sys.executable, "-m", "pytest", "-qo", "addopts=--import-mode=importlib", "tests/backends"]
         try:
-            done = subprocess.run([*command, "-k", "cuda and not compile"], cwd=ROOT, timeout=20 * args.minutes)
+            done = subprocess.run(
+                [*command, "-k", "cuda and not compile and not script"], cwd=ROOT, timeout=20 * args.minutes
+            )
             yield f"\nGPU tests: {'FAILED' if done.returncode else 'passed'}."
         except subprocess.TimeoutExpired:
             yield "\nGPU tests: stopped, as they took a third of the time."
     else:
         yield "\nGPU tests: not run; they need pytest and hypothesis, and a run without --tiny."
+    if not args.tiny:
+        yield f"\nStart-up, warm: {start_up_seconds('cuda'):.1f} s with cuda, {start_up_seconds('cpu'):.1f} s with cpu."
     shapes = {"Tiny": Shape(12, 10, 100)} if args.tiny else {"Netflix": SHAPES["netflix"], "Yahoo": SHAPES["yahoo"]}
     for n, (name, shape) in enumerate(shapes.items(), 1):
         deadline = start + 60 * args.minutes * (0.25 + 0.6 * n / len(shapes))  # the rest is for the last step

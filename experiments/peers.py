@@ -9,7 +9,18 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 HOME = Path(os.environ.get("MFREC_PEERS", ROOT / ".peers"))
 PYTHON = HOME / "bin" / "python"
-PACKAGES = ["scikit-surprise", "cmfrec", "cornac", "implicit", "pandas", "ray", "torch==2.13.0", "setuptools", "wheel"]
+PACKAGES = [
+    "scikit-surprise",
+    "cmfrec",
+    "cornac",
+    "implicit",
+    "pandas",
+    "ray",
+    "torch==2.13.0",
+    "triton",
+    "setuptools",
+    "wheel",
+]
 # The LIBMF package is scalar as published. These flags give it the speed of upstream's AVX build.
 LIBMF_FLAGS = "-O3 -march={} -DUSEAVX -DUSEOMP -fopenmp"
 LIBMF_BUILDS = {"native": HOME / "libmf-native", "haswell": HOME / "libmf-haswell"}
