@@ -4,11 +4,13 @@ import codecs
 import math
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any
 
 from mfrec.errors import InputError, suggest
+from mfrec.objectives.losses import LOSSES, Loss
+from mfrec.objectives.optimizers import OPTIMIZERS, USUAL_EPOCHS, Optimizer
 
 MAX_FACTORS = 1024
 IMPLICIT = 16  # item factors that --implicit sets: one vector of the CPU kernels
@@ -16,12 +18,11 @@ ADAPTIVE = ("switch", "mascot")
 UPDATE_SETTINGS = ("epochs", "lr", "seed", "threads", "deterministic")
 HARDWARE = ("backend", "threads", "workers", "address")  # where a run takes place, not what it is
 METRICS = ("rmse", "mae", "rmse_warm", "ndcg", "recall")  # that sum up a run
-MAIN_METRIC = {"squared": "rmse", "softmax": "ndcg"}
 BASELINES = ("mpt", "muppet", "afp")
 # (setting, values): the settings that do nothing otherwise
-ONLY_WITH = {
-    ("loss", ("softmax",)): ("negatives",),
-    ("optimizer", ("sgd",)): ("lr_decay",),
+ONLY_WITH: dict[tuple[str, tuple[str, ...]], tuple[str, ...]] = {
+    **{("loss", (name,)): loss.settings for name, loss in LOSSES.items()},
+    **{("optimizer", (name,)): optimizer.settings for name, optimizer in OPTIMIZERS.items()},
     ("precision", ("fp16", *ADAPTIVE)): ("rounding",),
     ("precision", ADAPTIVE): ("threshold", "sample_share", "interval", "first_check"),
     ("precision", ("mascot",)): ("groups",),
@@ -37,7 +38,7 @@ class Rule:
     panel: str
     low: float = 0
     high: float = math.inf
-    choices: tuple[str, ...] = ()
+    choices: Collection[str] = ()
 
     def check(self, name: str, value: Any) -> Any:
         """The value as `kind`. Numbers may come as text, because YAML reads 1e-3 that way."""
@@ -67,8 +68,8 @@ class Rule:
         raise InputError(f"{name} must be {wanted}, not {value!r:.60}.")
 
 
-def _setting(default: Any, kind: type, panel: str, help: str, *bounds: float, choices: str = "") -> Any:
-    rule = Rule(kind, help, panel, *bounds, choices=tuple(choices.split()))  # type: ignore[misc, arg-type]
+def _setting(default: Any, kind: type, panel: str, help: str, *bounds: float, choices: Collection[str] = ()) -> Any:
+    rule = Rule(kind, help, panel, *bounds, choices=choices.split() if isinstance(choices, str) else choices)  # type: ignore[misc, arg-type]
     return field(default=default, metadata={"rule": rule})
 
 
@@ -96,13 +97,13 @@ class Config(Settings):
     biases: bool = _setting(True, bool, "Model", "Learn a bias per user and per item.")
     standardize: bool = _setting(True, bool, "Model", "Train on ratings scaled to mean 0 and deviation 1.")
     implicit: bool = _setting(None, bool, "Model", "Fix 16 of each item's factors by who rated it. Default: on from 32 factors, unless with sgd or softmax.")
-    loss: str = _setting("squared", str, "Model", "squared predicts ratings. softmax ranks clicks or purchases.", choices="squared softmax")
+    loss: str = _setting("squared", str, "Model", " ".join(f"{name} {loss.purpose}." for name, loss in LOSSES.items()), choices=LOSSES)
     negatives: int = _setting(128, int, "Model", "softmax: items sampled against each positive. 1 gives BPR.", 1, 4096)
     keep_seen: bool = _setting(True, bool, "Model", "Store each user's items, to leave them out of recommendations.")
 
     epochs: int = _setting(None, int, "Training", "Passes over the training ratings. Default: 20, or 40 for softmax.", 1, 1_000_000)
     patience: int = _setting(None, int, "Training", "Stop after this many epochs without a better validation RMSE, and keep the best.", 1, 1_000_000)
-    optimizer: str = _setting("rowwise", str, "Training", "rowwise: a step per row. sgd: one for all rows. adam: one per factor.", choices="rowwise sgd adam")
+    optimizer: str = _setting("rowwise", str, "Training", " ".join(f"{name}: {own.purpose}." for name, own in OPTIMIZERS.items()), choices=OPTIMIZERS)
     lr: float = _setting(None, float, "Training", "Initial step. Default: chosen for the optimizer and the epochs.", 1e-12, 1e6)
     lr_decay: float = _setting(0.1, float, "Training", "With sgd, epoch t has the step lr / (1 + lr_decay * t^1.5).")
     reg: float = _setting(None, float, "Training", "A row with n ratings has the penalty reg + reg_count / n. Default: found on a sample of the training ratings.", 0, 1e6)
@@ -130,36 +131,35 @@ class Config(Settings):
         super().__post_init__()
         if self.implicit and self.factors <= IMPLICIT:
             raise InputError(f"--implicit takes {IMPLICIT} of the factors, so it needs more --factors than that.")
-        if self.patience and self.loss == "softmax":
-            raise InputError("--patience goes by the validation RMSE, which --loss softmax does not have.")
+        if self.patience and not self.objective.predicts_ratings:
+            raise InputError(f"--patience goes by the validation RMSE, which --loss {self.loss} does not have.")
+
+    @property
+    def objective(self) -> Loss:
+        """The record of the loss."""
+        return LOSSES[self.loss]
+
+    @property
+    def step_rule(self) -> Optimizer:
+        """The record of the optimizer."""
+        return OPTIMIZERS[self.optimizer]
+
+    def penalties(self, counts: Any) -> Any:
+        """What each row decays by at every update, in units of its step, for an array of the rows' rating counts."""
+        return self.reg + self.reg_count / counts.clip(min=1)
 
     def resolved(self) -> "Config":
-        method = "softmax" if self.loss == "softmax" else self.optimizer
         defaults: dict[str, Any] = {
-            **_DEFAULTS[method],
-            "epochs": 40 if method == "softmax" else 20,
-            "implicit": method in ("rowwise", "adam") and self.factors >= 2 * IMPLICIT,
+            "epochs": USUAL_EPOCHS,
+            "implicit": self.factors >= 2 * IMPLICIT,
             "workers": 2 if self.backend == "ray" else None,
             "rounding": "stochastic" if self.precision == "fp16" else "nearest",
             "threshold": 3 if self.precision == "switch" else 20,
             "interval": 4 if self.precision == "switch" else 2,
+            **self.step_rule.defaults(self),
+            **self.objective.defaults,
         }
-        if method in ("rowwise", "adam"):
-            # Strong patterns grow out of the initial noise before weak ones, so where training ends is a regulariser.
-            # A shorter or longer run than 20 epochs gets the steps that end at about the same place.
-            haste = min(max((20 / (self.epochs or 20)) ** 0.75, 1 if self.patience else 0), 3)
-            defaults["lr"] = round(defaults["lr"] * haste, 7)
-            defaults["init_std"] = round(defaults["init_std"] * max(haste, 1), 7)
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
-
-
-# Chosen on slices of the training files of real sets: see docs/training.md.
-_DEFAULTS = {
-    "rowwise": {"lr": 0.08, "reg": 0.022, "reg_count": 2.8, "init_std": 0.01},
-    "adam": {"lr": 0.01, "reg": 0.03, "reg_count": 2.8, "init_std": 0.01},
-    "sgd": {"lr": 0.04, "reg": 0.03, "reg_count": 2.5, "init_std": 0.03},
-    "softmax": {"lr": 0.2, "reg": 0.04, "reg_count": 2.6, "init_std": 0.04},
-}
 
 
 # fmt: off

@@ -13,8 +13,8 @@ import pytest
 import mfrec
 from mfrec.config import Config
 from mfrec.data.ids import IdMap, encode
-from mfrec.data.store import Scale
 from mfrec.model.weights import Seen, Side, Weights
+from mfrec.objectives.scale import Scale
 from mfrec.runtime.yamlfile import read_yaml
 
 ROOT = Path(__file__).parent.parent

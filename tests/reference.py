@@ -6,6 +6,10 @@ from mfrec.backends.base import BIAS_STEP, ROW, Rows
 from mfrec.config import IMPLICIT
 
 
+def squared(rating, prediction):
+    return (rating - prediction) ** 2 / 2, rating - prediction
+
+
 def update(p, q, error, lr_p, lr_q, reg_p, reg_q):
     return (1 - min(lr_p * reg_p, 1)) * p + lr_p * error * q, (1 - min(lr_q * reg_q, 1)) * q + lr_q * error * p
 
@@ -13,8 +17,8 @@ def update(p, q, error, lr_p, lr_q, reg_p, reg_q):
 class Reference:
     """Tables in float64. A row that is not wide is rounded to the nearest fp16 whenever it is stored."""
 
-    def __init__(self, state, job):
-        self.job = job
+    def __init__(self, state, job, terms=squared):
+        self.job, self.terms = job, terms
         self.factors = [rows.factors.astype(np.float64) for rows in state]
         self.state = [np.rec.fromarrays([getattr(rows, name) for name in ROW.names], ROW) for rows in state]
         self.wide = [rows.wide.copy() for rows in state]
@@ -36,8 +40,8 @@ class Reference:
         for u, i, rating, sampled, stored in visits:
             p, q = self.factors[0][u].copy(), self.factors[1][i].copy()
             rows = self.state[0][u], self.state[1][i]
-            error = (rating - scale.mean) / scale.unit - rows[0]["bias"] - rows[1]["bias"] - p @ q
-            loss += error**2
+            term, error = self.terms((rating - scale.mean) / scale.unit, rows[0]["bias"] + rows[1]["bias"] + p @ q)
+            loss += term
             error = np.clip(error, -limit, limit)
             steps = [epoch.lr / np.sqrt(1 + epoch.age * float(row["pace"])) for row in rows]
             for side, index, own, other in ((0, u, p, q), (1, i, q, p)):

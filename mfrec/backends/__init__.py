@@ -4,7 +4,8 @@ import importlib
 import os
 from dataclasses import replace
 
-from mfrec.backends.base import Backend, Job, Unavailable, conflict
+from mfrec.backends.base import Backend, Job, Unavailable
+from mfrec.backends.support import conflict
 from mfrec.config import Config
 from mfrec.errors import InputError, how_to_install, require
 

@@ -11,13 +11,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from mfrec.backends.arrays import Array, Arrays
-from mfrec.config import ADAPTIVE, BASELINES, Config
-from mfrec.data.store import Scale, Store
+from mfrec.config import ADAPTIVE, Config
+from mfrec.data.store import Store
 from mfrec.errors import InputError
+from mfrec.objectives.scale import Scale
 
 HALF, WIDE, MIXED = 16, 32, 0  # how tables are stored
 BIAS_STEP = 0.25  # of the factors' step
-RATE_DECAY = 0.006
 ERROR_LIMIT = 5.0  # deviations: on standardised ratings, an outlier pulls no harder than this
 
 
@@ -56,13 +56,13 @@ def storage_of(config: Config) -> int:
 
 def has_row_state(config: Config) -> bool:
     """Whether rows have a bias, a step or a penalty of their own. If not, kernels never touch their state."""
-    return config.biases or config.reg_count > 0 or config.optimizer != "sgd"
+    return config.biases or config.reg_count > 0 or config.step_rule.per_row
 
 
 def error_limit(config: Config, scale: Scale) -> float:
     """Infinite unless some rating is an outlier, which saves the kernels from clipping on ordinary data."""
     outliers = max(scale.high - scale.mean, scale.mean - scale.low) > ERROR_LIMIT * scale.unit
-    return ERROR_LIMIT if outliers and config.standardize and config.optimizer != "sgd" else np.inf
+    return ERROR_LIMIT if outliers and config.standardize and config.step_rule.per_row else np.inf
 
 
 class Rows(NamedTuple):
@@ -101,7 +101,7 @@ class Epoch(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    loss: float  # summed over the ratings, each before its update
+    loss: float  # summed over the ratings, each before its update; for squared loss, half the squared errors
     # For each side, float64 [groups, factors + 1]: the sum of sampled gradients, and last of their squared norms.
     gradients: tuple[np.ndarray, np.ndarray] | None = None
     sampling_seconds: float | None = 0.0  # spent on the sampled updates; None if it cannot be told apart
@@ -152,44 +152,3 @@ class Backend(Protocol):
     def factor_bytes(self) -> int: ...
 
     def close(self) -> None: ...
-
-
-# (setting, values): what the other settings must then be. Whatever is not listed goes together.
-SUPPORTED: dict[tuple[str, tuple[object, ...]], dict[str, tuple[object, ...]]] = {
-    ("backend", ("cuda", "ray")): {"deterministic": (False,)},
-    ("optimizer", ("adam",)): {"backend": ("cpu",), "precision": ("fp32", "fp16")},
-    ("loss", ("softmax",)): {
-        "implicit": (False,),
-        "backend": ("cpu",),
-        "precision": ("fp32", "fp16"),
-        "optimizer": ("rowwise",),
-        "order": ("users",),
-        "deterministic": (False,),
-    },
-    ("precision", BASELINES): {
-        "backend": ("cpu",),
-        "optimizer": ("sgd",),
-        "biases": (False,),
-        "implicit": (False,),
-        "rounding": ("nearest",),
-    },
-}
-
-
-def _flag(name: str, values: tuple[object, ...]) -> str:
-    flag = name.replace("_", "-")
-    if isinstance(values[0], bool):
-        return f"--{flag}" if values[0] else f"--no-{flag}"
-    return f"--{flag} {' or '.join(map(str, values))}"
-
-
-def conflict(config: Config) -> str | None:
-    """Why these settings do not go together, if they do not."""
-    for (name, values), needs in SUPPORTED.items():
-        if (value := getattr(config, name)) in values:
-            unmet = [
-                _flag(key, allowed) for key, allowed in needs.items() if getattr(config, key) not in (*allowed, "auto")
-            ]
-            if unmet:
-                return f"{_flag(name, (value,))} needs {' and '.join(unmet)}."
-    return None

@@ -8,7 +8,7 @@ import typer
 
 from mfrec.cli.options import ConfigFile, Json, RatingsOrSample, merged, ratings_or_sample, with_flags
 from mfrec.cli.output import check_out, note, print_facts, print_rows
-from mfrec.config import MAIN_METRIC, Config, Reading, Run, Study, sort_settings
+from mfrec.config import Config, Reading, Run, Study, sort_settings
 from mfrec.errors import InputError, MfrecError
 
 FEW_TRIALS = 10  # Optuna draws this many at random before it learns from any
@@ -74,7 +74,7 @@ def experiment(
     results, total = [], len(plan.data) * len(plan.variants) * len(plan.seeds)
     for result, kept in run_experiment(plan, out):
         results.append(result)
-        metric = MAIN_METRIC[result["config"]["loss"]]
+        metric = plan.variants[result["variant"]].objective.metric
         outcome = f"failed: {result['error']}" if result["error"] else f"{metric} {result[metric]:.4f}"
         name = "{dataset}, {variant}, seed {seed}".format(**result)
         note(f"{len(results)}/{total} {name}: {outcome}{' (kept from before)' * kept}")

@@ -18,7 +18,7 @@ from mfrec.cli.options import (
 )
 from mfrec.cli.output import check_out, note, print_facts
 from mfrec.cli.progress import follow
-from mfrec.config import MAIN_METRIC, METRICS, ONLY_WITH, UPDATE_SETTINGS, Config, Reading, Run, Study, sort_settings
+from mfrec.config import METRICS, ONLY_WITH, UPDATE_SETTINGS, Config, Reading, Run, Study, sort_settings
 from mfrec.errors import InputError
 
 DEFAULT_HOLDOUT = 0.1
@@ -94,7 +94,7 @@ def _cross_validate(source: Any, folds: int, settings: dict[str, Any], out: str 
     ratings, reports = mfrec.Ratings(open_store(source, reading, need_for(asked.loss), threads=asked.threads)), []
     for report in fold_reports(ratings, folds, settings):
         reports.append(report)
-        metric = MAIN_METRIC[asked.loss]
+        metric = asked.objective.metric
         note(f"fold {len(reports)}/{folds}: {metric} {report[metric]:.4f}")
     if out:
         mfrec.train(ratings, **settings).save(out)

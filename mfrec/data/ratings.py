@@ -15,6 +15,7 @@ from mfrec.data.readers import Paths, read_batches
 from mfrec.data.readers.typed import sparse_columns
 from mfrec.data.store import Store
 from mfrec.errors import InputError
+from mfrec.objectives.losses import LOSSES
 from mfrec.runtime.host import cpu_count
 
 
@@ -99,7 +100,7 @@ def read_ratings(
 
 
 def need_for(loss: str) -> Need:
-    return Need.EVENTS if loss == "softmax" else Need.RATINGS
+    return Need.RATINGS if "rating" in LOSSES[loss].reads else Need.EVENTS
 
 
 def open_store(

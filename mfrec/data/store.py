@@ -22,15 +22,6 @@ class Triplets(NamedTuple):
     value: np.ndarray  # float32
 
 
-class Scale(NamedTuple):
-    """Training works on (rating - mean) / unit. Predictions are clipped to [low, high] in the user's units."""
-
-    mean: float
-    unit: float
-    low: float
-    high: float
-
-
 class Summary(NamedTuple):
     counts: tuple[np.ndarray, np.ndarray]  # int64 ratings per user and per item
     mean: float

@@ -8,8 +8,8 @@ import numpy as np
 
 from mfrec.config import Config
 from mfrec.data.ids import IdMap
-from mfrec.data.store import Scale
 from mfrec.model.weights import Seen, Side, Weights
+from mfrec.objectives.scale import Scale
 from mfrec.runtime.files import PathLike
 from mfrec.runtime.floats import all_finite
 from mfrec.runtime.tensorfile import Format, expect

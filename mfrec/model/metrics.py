@@ -11,6 +11,7 @@ from mfrec.config import Ranking
 from mfrec.data.store import Store
 from mfrec.errors import warn
 from mfrec.model.weights import Seen, Weights, translated
+from mfrec.objectives.losses import Loss
 
 if TYPE_CHECKING:
     from mfrec.model.ranking import Ranker
@@ -75,7 +76,7 @@ def measure_ranking(ranker: "Ranker", ratings: Store, options: Ranking) -> dict[
     return {"top": options.top, **ours, "popularity": measure(ranker.most_rated(users, options))}
 
 
-def measure_errors(weights: Weights, ratings: Store, threads: int | None = None) -> Metrics:
+def measure_errors(weights: Weights, ratings: Store, loss: Loss, threads: int | None = None) -> Metrics:
     indices = weights.indices(ratings)
     squares = warm_squares = absolute = 0.0
     warm_count = 0
@@ -96,7 +97,7 @@ def measure_errors(weights: Weights, ratings: Store, threads: int | None = None)
             "Check the spelling of the ids, and --columns; or there are too few ratings to hold any out."
         )
     count = len(ratings)
-    if np.isinf(weights.scale.high):  # a model of clicks predicts no ratings
+    if not loss.predicts_ratings:
         return Metrics(count, count - warm_count)
     rmse_warm = math.sqrt(warm_squares / warm_count) if warm_count else None
     return Metrics(count, count - warm_count, math.sqrt(squares / count), absolute / count, rmse_warm)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mfrec.config import Ranking, Reading
+from mfrec.config import Config, Ranking, Reading
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
 from mfrec.errors import InputError, suggest
@@ -51,6 +51,7 @@ class Model:
 
     def __init__(self, weights: Weights, config: dict[str, Any], history: list[dict[str, Any]]) -> None:
         self._weights, self._config, self._history = weights, config, history
+        self._settings = Config(**config)
 
     def __repr__(self) -> str:
         return "<Model: {users:,} users, {items:,} items, {factors} factors in {dtype}>".format(**self.describe())
@@ -94,9 +95,9 @@ class Model:
 
     def evaluate(self, ratings: Ratings | Paths, top: int | None = None) -> Metrics:
         """Errors on these ratings; and with `top`, or for a softmax model, the quality of lists of that length."""
-        store = open_store(ratings, Reading(), need_for(self._config["loss"]))
-        metrics = measure_errors(self._weights, store)
-        if top is None and self._config["loss"] == "squared":
+        store = open_store(ratings, Reading(), need_for(self._settings.loss))
+        metrics = measure_errors(self._weights, store, self._settings.objective)
+        if top is None and self._settings.objective.predicts_ratings:
             return metrics
         return replace(metrics, **measure_ranking(self._ranker, store, Ranking(top)))  # type: ignore[arg-type]
 
@@ -104,7 +105,7 @@ class Model:
     def _ranker(self) -> "Ranker":
         from mfrec.model.ranking import Ranker
 
-        return Ranker(self._weights)
+        return Ranker(self._weights, self._settings.objective)
 
     def _named(self, batches: Iterable["Lists"]) -> list[Recommendations]:
         return [
@@ -149,8 +150,8 @@ class Model:
 
     def fold_in(self, ratings: Ratings | Paths) -> "Model":
         """A new model that also serves the users in `ratings`. The items stay as they are, so nothing is trained."""
-        store = open_store(ratings, Reading(), need_for(self._config["loss"]))
-        return Model(fold_in(self._weights, self._config, store), self._config, self._history)
+        store = open_store(ratings, Reading(), need_for(self._settings.loss))
+        return Model(fold_in(self._weights, self._settings, store), self._config, self._history)
 
     def export(self, path: PathLike, format: str) -> None:
         """Write "parquet" vectors; or a "libmf" model, with its id map beside it as PATH.ids.csv."""

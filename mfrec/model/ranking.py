@@ -10,6 +10,7 @@ from mfrec.config import Ranking
 from mfrec.errors import warn
 from mfrec.model.topn import Lists, best_items
 from mfrec.model.weights import Seen, Weights
+from mfrec.objectives.losses import Loss
 
 POPULAR_POOL = 100  # an unknown user's list is drawn from at least this many of the most rated items
 
@@ -19,8 +20,8 @@ def _nothing(count: int) -> Seen:
 
 
 class Ranker:
-    def __init__(self, weights: Weights) -> None:
-        self.weights = weights
+    def __init__(self, weights: Weights, loss: Loss) -> None:
+        self.weights, self._loss = weights, loss
         self._factors = weights.items.factors.astype(np.float32, copy=False)
 
     def barriers(self, options: Ranking, candidates: Any = None, exclude: Any = None) -> np.ndarray:
@@ -67,7 +68,7 @@ class Ranker:
     def _popular(self, options: Ranking, barriers: np.ndarray) -> Lists:
         """The best liked of the most rated items; for a model of clicks, the most clicked."""
         items = self.weights.items
-        if np.isinf(self.weights.scale.high):
+        if not self._loss.predicts_ratings:
             offsets = np.log(items.counts).astype(np.float32) + barriers
         else:
             offsets = items.biases + barriers

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mfrec.data.ids import IdMap
-from mfrec.data.store import Scale, Store, Triplets
+from mfrec.data.store import Store, Triplets
 from mfrec.errors import warn
+from mfrec.objectives.scale import Scale
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.threads import cut, parallel
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import mfrec
 from mfrec.data.columns import Need
-from mfrec.data.ratings import Ratings, open_store
+from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.synthetic import synthesize
 from mfrec.errors import InputError, MfrecError
 from mfrec.runtime.files import replacing
@@ -75,7 +75,9 @@ def run_experiment(plan: Plan, folder: str) -> Iterator[tuple[Result, bool]]:
     for path in (path for data in plan.data for path in (*data.ratings, *(data.run.test or ()))):
         if not os.path.exists(path):
             raise InputError(f"Cannot read {path}: there is no such file.")
-    need = Need.EVENTS if all(config.loss == "softmax" for config in plan.variants.values()) else Need.RATINGS
+    need = (
+        Need.EVENTS if all(need_for(config.loss) is Need.EVENTS for config in plan.variants.values()) else Need.RATINGS
+    )
     for data in plan.data:
         train, test, data_hash = _open(data, need)
         for seed in plan.seeds:  # outermost, so that a slow spell of the machine falls on all variants alike

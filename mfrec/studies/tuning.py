@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from mfrec.backends import check_runnable
-from mfrec.config import HARDWARE, IMPLICIT, MAIN_METRIC, Config, Reading, Run, sort_settings
+from mfrec.config import HARDWARE, IMPLICIT, Config, Reading, Run, sort_settings
 from mfrec.data.coo import Coo
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
@@ -40,7 +40,7 @@ class Tuner:
         self.asked, self.reading, self.run = sort_settings(settings, Config, Reading, Run)
         check_runnable(self.asked.resolved())
         self.given = {f.name: getattr(self.asked, f.name) for f in fields(Config) if settings.get(f.name) is not None}
-        self.metric = MAIN_METRIC[self.asked.loss]
+        self.metric = self.asked.objective.metric
         self.store = self._open(ratings, self.run.split != "random")
         self.validation = None if self.run.validation is None else self._open(self.run.validation)
         self._test = None if self.run.test is None else self._open(self.run.test)

@@ -67,7 +67,7 @@ class Checkpoint(NamedTuple):
         config = job.config
         mixed = config.precision in ADAPTIVE
         for rows, start in (pair for state in self.states.values() for pair in zip(state, wide, strict=True)):
-            shape = len(start), 2 * (config.optimizer == "adam"), config.factors
+            shape = len(start), config.step_rule.moments, config.factors
             if rows.moments.shape != shape or not (mixed or np.array_equal(rows.wide, start)):
                 raise InputError(f"{path} is damaged: its tables do not fit its settings.")
         return self.states["last"]

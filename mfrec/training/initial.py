@@ -19,16 +19,12 @@ def random_rows(arrays: Arrays, counts: Array, wide: np.ndarray, config: Config,
         factors,
         bias=arrays.zeros(count, xp.float32),
         prior=arrays.zeros(count, xp.float32),
-        reg=arrays.asarray(penalties(counts, config), xp.float32),
+        reg=arrays.asarray(config.penalties(counts), xp.float32),
         pace=arrays.asarray(counts, xp.float32),
         touched=arrays.zeros(count, xp.int32),
         wide=arrays.asarray(wide),
-        moments=arrays.zeros((count, 2 * (config.optimizer == "adam"), config.factors), xp.float32),
+        moments=arrays.zeros((count, config.step_rule.moments, config.factors), xp.float32),
     )
-
-
-def penalties(counts: Array, config: Config) -> Array:
-    return config.reg + config.reg_count / counts.clip(min=1)
 
 
 def start_passes(config: Config) -> int:
@@ -44,7 +40,7 @@ def initial_state(backend: Backend, job: Job, wide: tuple[np.ndarray, np.ndarray
     users, items = (random_rows(arrays, counts[side], wide[side], config, side) for side in (0, 1))
     if implicit is not None:
         users.factors[:, :IMPLICIT], items.factors[:, :IMPLICIT] = 0, implicit
-    if config.biases and config.loss == "softmax":  # popularity: what the loss fits without factors
+    if config.biases and not config.objective.predicts_ratings:  # popularity: the best ranking without factors
         popularity = xp.log(counts[1].clip(min=1) / counts[1][counts[1] > 0].mean())
         items.bias[:] = items.prior[:] = popularity * (counts[1] > 0)
     elif config.biases:

@@ -8,34 +8,18 @@ from typing import Any
 import numpy as np
 
 from mfrec.backends import open_backend
-from mfrec.backends.base import RATE_DECAY, Backend, Epoch, Job, Outcome, State, on_host
+from mfrec.backends.base import Backend, Epoch, Job, Outcome, State, on_host
 from mfrec.config import Config
 from mfrec.data.coo import Coo
-from mfrec.data.store import Scale, Store
+from mfrec.data.store import Store
 from mfrec.errors import DivergenceError
+from mfrec.objectives.scale import Scale
 from mfrec.precision.policies import policy_for
 from mfrec.training.clock import Clock, working_time
 from mfrec.training.initial import initial_state
 
 Record = dict[str, Any]
 Start = Callable[[Backend, Job, tuple[np.ndarray, np.ndarray]], State]
-RUNAWAY = 100  # a training error of this many times the largest rating is divergence, finite or not
-
-
-def scale_of(ratings: Store, config: Config) -> Scale:
-    if config.loss == "softmax":
-        return Scale(0.0, 1.0, -math.inf, math.inf)
-    summary = ratings.summary
-    centred = config.standardize or config.biases
-    unit = summary.std if config.standardize and summary.std > 1e-30 else 1.0
-    return Scale(summary.mean if centred else 0.0, unit, summary.low, summary.high)
-
-
-def step_size(config: Config, epoch: int) -> tuple[float, float]:
-    """(lr, age) of base.Epoch. With a row's count as its pace, age * pace follows its updates up to mid-epoch."""
-    if config.optimizer == "sgd":
-        return config.lr / (1 + config.lr_decay * epoch**1.5), 0.0
-    return config.lr * (1 - (epoch + 0.5) / config.epochs), RATE_DECAY * (epoch + 0.5)
 
 
 class Loop:
@@ -53,11 +37,13 @@ class Loop:
         self.config, self.clock = config, clock
         self.history: list[Record] = []
         self.best: State | None = None  # with patience, after the best epoch; it stays on the backend's device
-        watched = watched if config.loss == "squared" else {}
+        watched = watched if config.objective.predicts_ratings else {}
         self._sizes = {name: len(store) for name, store in watched.items()}
         counts = np.append(ratings.summary.counts[0], 0), np.append(ratings.summary.counts[1], 0)
         self.policy = policy_for(config, counts)
-        self.job = Job(ratings, config, scale or scale_of(ratings, config), counts, self.policy.groups)
+        self.job = Job(
+            ratings, config, scale or config.objective.scale(ratings.summary, config), counts, self.policy.groups
+        )
         self._group_sizes = [np.bincount(g, n > 0) for g, n in zip(self.policy.groups, counts, strict=True)]
         self.backend = open_backend(self.job)
         try:
@@ -93,7 +79,7 @@ class Loop:
 
     def _run_epoch(self, number: int) -> Record:
         policy, backend = self.policy, self.backend
-        epoch = Epoch(number, *step_size(self.config, number), policy.samples(number), policy.bits())
+        epoch = Epoch(number, *self.config.step_rule.step(self.config, number), policy.samples(number), policy.bits())
         before = self.clock.phases["train"]
         with self.clock.phase("train"):
             outcome = backend.run_epoch(epoch)
@@ -119,13 +105,9 @@ class Loop:
         return record
 
     def _training_error(self, outcome: Outcome, epoch: int) -> Record:
-        scale = self.job.scale
-        if self.config.loss == "softmax":
-            self._check(outcome.loss < RUNAWAY * len(self.job.ratings), epoch)
-            return {"train_loss": outcome.loss / len(self.job.ratings)}
-        rmse = math.sqrt(outcome.loss / len(self.job.ratings)) * scale.unit
-        self._check(rmse < RUNAWAY * max(abs(scale.low), abs(scale.high), scale.unit), epoch)
-        return {"train_rmse": rmse}
+        loss, mean = self.config.objective, outcome.loss / len(self.job.ratings)
+        self._check(loss.is_sane(mean, self.job.scale), epoch)
+        return dict([loss.training_figure(mean, self.job.scale)])
 
     def _check(self, healthy: bool, epoch: int) -> None:
         if not healthy:

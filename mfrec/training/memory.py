@@ -13,7 +13,7 @@ _PER_ROW = 120  # bytes of ids, counts, bands and state
 
 def estimate(ratings: int, rows: int, config: Config) -> float:
     """Peak bytes for `ratings` in memory. Tables exist twice while they are loaded into a backend or read back."""
-    per_factor = (2 if config.precision == "fp16" else 4) + 8 * (config.optimizer == "adam")
+    per_factor = (2 if config.precision == "fp16" else 4) + 4 * config.step_rule.moments
     copies = 2 + bool(config.patience)
     per_rating = 12 + 12 + 4 * config.keep_seen  # COO, blocks, seen items
     return _BASE + rows * (copies * per_factor * padded(config.factors) + _PER_ROW) + ratings * per_rating

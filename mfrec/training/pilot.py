@@ -10,7 +10,6 @@ from mfrec.config import Config
 from mfrec.data.coo import Coo
 from mfrec.data.store import Store
 from mfrec.training.clock import Clock
-from mfrec.training.initial import penalties
 from mfrec.training.loop import Loop
 
 FEWEST = 3_000  # ratings: fewer cannot tell two penalties apart
@@ -59,7 +58,7 @@ def penalty_multiple(ratings: Store, asked: Config) -> float:
 
     def error(multiple: float) -> float:
         for rows, counts in zip(start, loop.job.counts, strict=True):
-            rows.reg[:] = penalties(counts, _scaled(short, asked, multiple))
+            rows.reg[:] = _scaled(short, asked, multiple).penalties(counts)
         loop.backend.load(start)
         loop.history = []
         for _ in loop.epochs():
@@ -81,7 +80,7 @@ def penalty_multiple(ratings: Store, asked: Config) -> float:
 def resolve_for(ratings: Store, asked: Config) -> Config:
     """`asked.resolved()`, with the default penalties fitted to these ratings. Giving reg turns that off."""
     config = asked.resolved()
-    usual = config.loss == "squared" and config.optimizer != "sgd" and config.standardize
+    usual = config.objective.tries_penalties and config.step_rule.per_row and config.standardize
     if asked.reg is not None or not usual or len(ratings) < FEWEST:
         return config
     return _scaled(config, asked, penalty_multiple(ratings, asked))

@@ -39,8 +39,10 @@ class Trainer:
         self._clock = Clock()
         self._asked, reading, self._run = sort_settings(over_config(settings), Config, Reading, Run)
         check_runnable(self._asked.resolved())
-        if self._run.validation is not None and self._asked.loss == "softmax":
-            raise InputError("--validation gives an RMSE for each epoch, which --loss softmax does not have.")
+        if self._run.validation is not None and not self._asked.objective.predicts_ratings:
+            raise InputError(
+                f"--validation gives an RMSE for each epoch, which --loss {self._asked.loss} does not have."
+            )
         if self._run.checkpoint:
             claim(self._run.checkpoint)
         threads, need = self._asked.threads or cpu_count(), need_for(self._asked.loss)

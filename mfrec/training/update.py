@@ -17,7 +17,7 @@ from mfrec.runtime.host import cpu_count
 from mfrec.training.biases import initial_biases
 from mfrec.training.clock import Clock
 from mfrec.training.finish import to_weights
-from mfrec.training.initial import penalties, random_rows
+from mfrec.training.initial import random_rows
 from mfrec.training.loop import Loop
 from mfrec.training.memory import check_fits
 
@@ -63,8 +63,8 @@ def update(model: Model | PathLike, ratings: Ratings | Paths, **settings: Any) -
             rows.bias[trained] = side.biases[index[trained]] / old.scale.unit
             rows.prior[:] = rows.bias
             rows.pace[:] += (INERTIA * count) ** 2
-            rows.reg[:] = penalties(total, config)
-        if config.biases and config.loss == "squared":
+            rows.reg[:] = config.penalties(total)
+        if config.biases and config.objective.predicts_ratings:
             initial_biases(backend, job.counts, state, 2, (before[0] == 0, before[1] == 0))
         return state
 

@@ -43,7 +43,7 @@ def main(capability):
     triton.runtime.driver.set_active(SimpleNamespace(**{name: lambda *_, a=a: a for name, a in answers.items()}))
     device.find_device = lambda: torch.device("cpu")
     kernel.sweep = {(1,): lambda **given: compiled.add(sweep.warmup(grid=(1,), **given))}
-    kernel.probe.warmup(torch.zeros(1, dtype=torch.int32), grid=(1,), num_warps=1)
+    kernel.probe.warmup(torch.zeros(1, dtype=torch.int32), grid=(1,), **kernel.OPTIONS)
     ratings = mfrec.Ratings.from_arrays([1, 1, 2], [1, 2, 2], [1, 2, 3])
     for variant in VARIANTS:
         compiled.clear()

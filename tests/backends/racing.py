@@ -45,7 +45,7 @@ def _race(programs, user, item, value, users, items, user_state, item_state, sta
             error = value[at[n]] - biases[n, 0] - theirs[BIAS]
             for f in range(len(p)):
                 error -= p[f] * q[f]
-            loss += error * error
+            loss += error * error / 2
             error = max(min(error, limit), -limit)
             biases[n, 0] = _next_bias(ours, biases[n, 0], error, bias_step)
             biases[n, 1] = _next_bias(theirs, theirs[BIAS], error, bias_step)

@@ -47,7 +47,7 @@ def test_the_worked_example(name):
         users, items = exported(loop.backend)
         users.factors[0], items.factors[0] = 1, 2
         loop.backend.load((users, items))
-        assert loop.backend.run_epoch(Epoch(0, 0.1, 0)).loss == 9
+        assert loop.backend.run_epoch(Epoch(0, 0.1, 0)).loss == 3**2 / 2
         assert [rows.factors[0, 0] for rows in exported(loop.backend)] == pytest.approx([1.6, 2.3])
 
 

@@ -88,7 +88,7 @@ def test_a_row_beyond_32_bit_offsets():
     users, items = _disk_array((row + 2) * width, np.uint16), np.full(width, 0.25, np.float16)  # a sparse file
     step = Step(*map(np.float32, (0.5, 0, 0, 0, 1, np.inf)), 0, False, 32, 0)
     ratings = np.array([(row, 0, 4)], RATING)
-    sgd_kernel(Variant(width, HALF, False, False, False, 0))(
+    sgd_kernel(Variant("squared", width, HALF, False, False, False, 0))(
         ratings, band(users), band(items.view(np.uint16)), step, (nothing,) * 2
     )
     table = users.view(np.float16).reshape(-1, width)

@@ -14,7 +14,11 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 TINY = "".join(f"u{n % 5} i{n % 7} {n % 5 + 1}\n" for n in range(30))
 
 
-@pytest.mark.parametrize("capability", [75, 80, 86, 89, 90, 120])
+# For each card, the most registers with which a multiprocessor still holds all of its 16, 24 or 32 programs.
+REGISTERS = {75: 128, 80: 64, 86: 128, 89: 80, 90: 64, 120: 80}
+
+
+@pytest.mark.parametrize("capability", REGISTERS)
 def test_every_variant_compiles_without_spills_and_with_vector_loads(capability):
     done = spawn(sys.executable, ROOT / "tests/backends/compile_cuda.py", capability, env={"TRITON_INTERPRET": None})
     assert done.returncode == 0, done.stderr
@@ -23,7 +27,7 @@ def test_every_variant_compiles_without_spills_and_with_vector_loads(capability)
     for variant in variants:
         assert variant["stack"] == variant["local"] == 0, variant
         assert variant["vector_loads"] >= 2 or variant["factors"] < 64, variant
-        assert variant["reg"] <= 80 or variant["factors"] > 128, variant  # else fewer than 24 warps fit
+        assert variant["reg"] <= REGISTERS[capability] or variant["factors"] > 128, variant
         assert variant["compilations"] == 1, variant  # no epoch, sampled or not, compiles again
 
 

@@ -89,7 +89,7 @@ def test_auto_takes_a_gpu_only_for_a_large_job_that_it_supports(host, small, mon
 
 def test_the_trial_kernel_runs():
     flag = torch.ones(1, dtype=torch.int32, device=device.find_device())
-    kernel.probe[(1,)](flag, num_warps=1)
+    kernel.probe[(1,)](flag, **kernel.OPTIONS)
     assert flag.item() == 2
 
 

@@ -32,7 +32,7 @@ def step_once(p, q, biases, positives, count, lr):
         set_steps(band.state, f32(lr), f32(0), f32(1))
     ratings, room = np.array([(0, item, 1) for item in positives], RATING), scratch(count)
     step = Step(*map(f32, (0, 0, 1, 0, 1, np.inf)), 5, False, 32, 0)
-    loss = softmax_kernel(Variant(padded(len(p)), WIDE, False, True, False, 0))(
+    loss = softmax_kernel(Variant("softmax", padded(len(p)), WIDE, False, True, False, 0))(
         ratings, *bands, step, np.arange(len(q)), count, room
     )
     for band, side in zip(bands, sides, strict=True):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mfrec
-from mfrec.model.foldin import solve_ridge
+from mfrec.objectives.fitting import solve_ridge
 from tests.helpers import handmade, ratings_of
 
 

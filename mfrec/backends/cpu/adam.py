@@ -8,6 +8,7 @@ import numpy as np
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.sgd import AHEAD, Step, Variant, advance
 from mfrec.backends.cpu.tables import Band, prefetch, read, write
+from mfrec.backends.cpu.terms import loss_terms, source_hash
 from mfrec.runtime.jit import below, inline, kernel
 
 f32 = np.float32
@@ -43,7 +44,7 @@ def _direction(band: Band, n: int, gradient: Any, now: int, powers: np.ndarray, 
 @functools.cache
 def adam_kernel(variant: Variant) -> Any:
     width, storage, stochastic, frozen = variant.width, variant.storage, variant.stochastic, variant.frozen
-    half_bytes, moment_bytes = 2 * width, 8 * width
+    loss_name, half_bytes, moment_bytes = variant.loss, 2 * width, 8 * width
 
     def sweep(ratings: np.ndarray, users: Band, items: Band, step: Step, batch: int, powers: np.ndarray) -> float:
         """With g = e * q - reg_u * p at step t, which the row last saw d steps ago:
@@ -65,9 +66,9 @@ def adam_kernel(variant: Variant) -> Any:
 
             u, i = ratings[n].user, ratings[n].item
             p, q = read(users, u, storage, width), read(items, i, storage, width)
-            error = (ratings[n].value - step.mean) * step.per_unit - users.state[u].bias - items.state[i].bias
-            error -= simd.dot(p, q)
-            loss += error * error
+            prediction = users.state[u].bias + items.state[i].bias + simd.dot(p, q)
+            term, error = loss_terms(loss_name, (ratings[n].value - step.mean) * step.per_unit, prediction)
+            loss += term
             error = max(min(error, step.limit), -step.limit)
             advance(users.state[u], error, step)
             advance(items.state[i], error, step)
@@ -80,4 +81,4 @@ def adam_kernel(variant: Variant) -> Any:
         simd.restore_denormals(mode)
         return loss
 
-    return kernel(sweep, (width, storage, stochastic, frozen))
+    return kernel(sweep, (loss_name, width, storage, stochastic, frozen, source_hash(loss_name)))

@@ -16,7 +16,7 @@ DETERMINISTIC_THREADS = 8  # the bands must not depend on the real number of thr
 def plan_for(job: Job, shares: int = 1) -> Plan:
     """The number of bands is a multiple of `shares`."""
     config, ratings = job.config, job.ratings
-    if config.loss == "softmax":
+    if not config.objective.pointwise:
         # Negatives come from the block's own item band. Every draw writes its item, so threads that share a band are
         # slower than one. But bands shorten the runs of positives that share a draw.
         users, items = (int(np.count_nonzero(side)) for side in job.counts)

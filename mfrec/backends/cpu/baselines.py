@@ -73,7 +73,7 @@ def baseline_kernel(method: str, width: int) -> Any:
                 add_sample(sums[1], 0, g_q, width)
             write(users, u, p + step.lr * g_p, WIDE, width, False, 0)
             write(items, i, q + step.lr * g_q, WIDE, width, False, 0)
-            loss += error * error
+            loss += error * error / 2
         return loss
 
     return kernel(sweep, (method, width))

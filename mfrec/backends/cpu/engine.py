@@ -14,8 +14,8 @@ from mfrec.backends.cpu.sgd import Step, Variant, set_steps, sgd_kernel
 from mfrec.backends.cpu.tables import Band, promoted
 from mfrec.config import BASELINES, IMPLICIT, Config
 from mfrec.data.blocks import Blocks
-from mfrec.data.store import Scale
 from mfrec.errors import InputError
+from mfrec.objectives.scale import Scale
 from mfrec.runtime.threads import parallel
 
 Bands = dict[int, Band]
@@ -30,7 +30,9 @@ class Engine:
         stochastic = self.storage != WIDE and config.rounding == "stochastic"
         self.limit = error_limit(config, scale)
         per_row, clipped = has_row_state(config), self.limit < math.inf
-        self.variant = Variant(self.width, self.storage, stochastic, per_row, clipped, IMPLICIT * config.implicit)
+        self.variant = Variant(
+            config.loss, self.width, self.storage, stochastic, per_row, clipped, IMPLICIT * config.implicit
+        )
         self._ratings = int(blocks.sizes.sum())
 
     def _threads(self, ratings: int, cost: int) -> int:
@@ -40,7 +42,7 @@ class Engine:
         config, blocks = self.config, self.blocks
         if blocks.on_disk:  # a block is read, and put in order, as a whole
             return int(blocks.sizes.max())
-        longest = schedule.LONGEST_TASK // self.width // (1 + config.negatives // 16 * (config.loss == "softmax"))
+        longest = schedule.LONGEST_TASK // self.width // (1 + config.negatives // 16 * (not config.objective.pointwise))
         if config.deterministic or blocks.bands >= max(2, config.threads):
             return longest
         return min(longest, max(schedule.SHORTEST_TASK // self.width, self._ratings // (16 * config.threads)))
@@ -50,13 +52,13 @@ class Engine:
             from mfrec.backends.cpu.baselines import baseline_kernel
 
             return baseline_kernel(self.config.precision, self.width)
-        if self.config.loss == "softmax":
+        if not self.config.objective.pointwise:
             from mfrec.backends.cpu.softmax import scratch, softmax_kernel
 
             kernel, negatives = softmax_kernel(self.variant), self.config.negatives
             pools = {id(band): np.flatnonzero(band.state["pace"]) for band in items.values()}  # items with ratings
             return lambda *given: kernel(*given[:4], pools[id(given[2])], negatives, scratch(negatives))
-        if self.config.optimizer == "adam":
+        if self.config.step_rule.moments:
             from mfrec.backends.cpu.adam import POWERS, adam_kernel, batch_size
 
             return lambda *arguments: adam_kernel(self.variant)(*arguments[:4], batch_size(self._ratings), POWERS)

@@ -7,7 +7,7 @@ import numpy as np
 
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.tables import Band, read
-from mfrec.data.store import Scale
+from mfrec.objectives.scale import Scale
 from mfrec.runtime.jit import kernel
 
 Array = np.ndarray

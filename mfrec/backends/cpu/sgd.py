@@ -1,4 +1,4 @@
-"""The SGD kernel for squared loss: one source for every width, precision and optimizer."""
+"""The SGD kernel: one source for every pointwise loss, width and precision."""
 
 import functools
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from mfrec.backends.base import MIXED
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.simd import LANES
 from mfrec.backends.cpu.tables import Band, Place, locate, prefetch, read, read_piece, write_piece
+from mfrec.backends.cpu.terms import loss_terms, source_hash
 from mfrec.runtime.jit import helper, inline, kernel
 
 f32 = np.float32
@@ -19,6 +20,7 @@ AHEAD = 10  # ratings between a prefetch and its use
 class Variant(NamedTuple):
     """What is fixed when a kernel is compiled."""
 
+    loss: str
     width: int
     storage: int
     stochastic: bool
@@ -103,7 +105,7 @@ def _fetch(band: Band, n: int, storage: int, width: int, half_bytes: int, per_ro
 
 @functools.cache
 def sgd_kernel(variant: Variant) -> Any:
-    width, storage, stochastic, per_row, clipped, frozen, ahead = variant
+    loss_name, width, storage, stochastic, per_row, clipped, frozen, ahead = variant
     half_bytes = 2 * width
 
     def sweep(ratings: np.ndarray, users: Band, items: Band, step: Step, sums: tuple[np.ndarray, np.ndarray]) -> float:
@@ -141,11 +143,9 @@ def sgd_kernel(variant: Variant) -> Any:
             u, i, after = now.user, now.item, ratings[np.uint64(min(n + 2, last))]
             same_user, same_item = (after.user == u) & (other.user != u), other.item == i
             next_item = locate(items, after.item, storage, width)
-            error = (now.value - step.mean) * step.per_unit
-            if per_row:
-                error -= users.state[u].bias + items.state[i].bias
-            error -= scale * score
-            recent += error * error
+            biases = users.state[u].bias + items.state[i].bias if per_row else f32(0)
+            term, error = loss_terms(loss_name, (now.value - step.mean) * step.per_unit, biases + scale * score)
+            recent += term
             if clipped:
                 error = max(min(error, step.limit), -step.limit)
             keep_p, gain_p = _coefficients(users.state[u], error, step, per_row)
@@ -189,4 +189,4 @@ def sgd_kernel(variant: Variant) -> Any:
         simd.restore_denormals(mode)
         return loss
 
-    return kernel(sweep, variant)
+    return kernel(sweep, (*variant, source_hash(loss_name)))

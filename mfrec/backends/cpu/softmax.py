@@ -57,7 +57,7 @@ def softmax_pulls(scores: Array, positives: int, negatives: int) -> float:
 
 @functools.cache
 def softmax_kernel(variant: Variant) -> Any:
-    width, storage, stochastic = variant[:3]
+    width, storage, stochastic = variant.width, variant.storage, variant.stochastic
     half_bytes = 2 * width
 
     def sweep(
@@ -117,4 +117,4 @@ def softmax_kernel(variant: Variant) -> Any:
         simd.restore_denormals(mode)
         return loss
 
-    return kernel(sweep, variant[:3])
+    return kernel(sweep, (width, storage, stochastic))

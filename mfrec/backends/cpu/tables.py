@@ -104,7 +104,7 @@ def unpack_bands(bands: tuple[Mapping[int, Band], Mapping[int, Band]], sides: An
 
     def gather(side: int) -> Rows:
         count = len(sides[side].rows)
-        moments = np.empty((count, 2 * (config.optimizer == "adam"), config.factors), np.float32)
+        moments = np.empty((count, config.step_rule.moments, config.factors), np.float32)
         factors = np.empty((count, config.factors), np.float16 if half else np.float32)
         columns = {field: np.empty(count, ROW[field]) for field in ROW.names or ()}
         rows = Rows(factors, wide=np.empty(count, bool), moments=moments, **columns)

@@ -38,6 +38,7 @@ def constants(config: Config, chunk: int) -> dict[str, Any]:
     """What is fixed when the kernel is compiled."""
     width, storage = padded(config.factors), storage_of(config)
     return {
+        "TERMS": kernel.compile_terms(config.objective.terms),  # type: ignore[attr-defined]
         "WIDTH": width,
         "LANES": 1 << (width - 1).bit_length(),
         "CHUNK": chunk,
@@ -114,7 +115,7 @@ class CudaBackend:
         return races.ratings_in_flight(ratings, self._rated_items, self._most_programs)
 
     def _launch(self, epoch: Epoch, number: int, piece: Ratings, sums: list[torch.Tensor]) -> torch.Tensor:
-        """Train on one piece. Returns the sum of its squared errors, and does not wait for it."""
+        """Train on one piece. Returns its loss, and does not wait for it."""
         config, scale, count = self.job.config, self.job.scale, len(piece.value)
         random, bias_step = np.random.default_rng([config.seed, 4, epoch.number, number]), BIAS_STEP * config.biases
         shift = int(random.integers(self.chunk))  # of the chunks' edges, so that each check samples other ratings
@@ -134,8 +135,7 @@ class CudaBackend:
             "step": tuple(map(float, step)),
             "scale": (float(scale.mean), 1 / float(scale.unit)),
             **constants(config, self.chunk),
-            "num_warps": 1,
-            "enable_fp_fusion": True,
+            **kernel.OPTIONS,
         }
         if not self._most_programs:  # a launch without chunks only compiles the kernel and loads it
             compiled = kernel.sweep[(1,)](chunks=0, **arguments)

@@ -52,7 +52,7 @@ def find_device() -> torch.device:
     try:
         device = torch.device("cuda", torch.cuda.current_device())
         flag = torch.zeros(1, dtype=torch.int32, device=device).add_(1)
-        kernel.probe[(1,)](flag, num_warps=1)
+        kernel.probe[(1,)](flag, **kernel.OPTIONS)
         flag.item()  # waits for both, so that an error shows now
     except Exception as error:  # the driver, the two compilers and the linker each raise a kind of their own
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -1,5 +1,9 @@
 """The fused Hogwild kernel. One program is one warp, and walks chunks of consecutive ratings."""
 
+import functools
+import types
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -14,6 +18,14 @@ BIAS, PRIOR, REG, LR, KEEP, BIAS_LOSS = (
 )
 # Copies of the gradient sums, so that programs seldom add to one address at the same time.
 REPLICAS = tl.constexpr(32)
+OPTIONS = {"num_warps": 1, "enable_fp_fusion": True}  # of every launch
+
+
+@functools.cache
+def compile_terms(terms: Any) -> Any:
+    """A pointwise loss's `terms` as a Triton function, in which `math` stands for Triton's own."""
+    copy = types.FunctionType(terms.__code__, {"__name__": terms.__module__, "tl": tl, "math": tl.math})
+    return triton.jit(copy)
 
 
 @triton.jit
@@ -78,7 +90,7 @@ def sweep(
     ratings: tl.tuple,  # user, item and value of each
     users: tl.tuple,  # fp32 table, fp16 table, places, state, groups
     items: tl.tuple,
-    outputs: tl.tuple,  # each chunk's sum of squared errors; the users' and the items' gradient sums
+    outputs: tl.tuple,  # each chunk's loss; the users' and the items' gradient sums
     order: tl.tensor,  # of the chunks
     count: tl.tensor,
     chunks: tl.tensor,
@@ -87,6 +99,7 @@ def sweep(
     sample_from: tl.tensor,  # the place in each chunk from which gradients are summed
     step: tl.tuple,  # lr and keep unless PER_ROW; the biases' share of the step; the limit of the error
     scale: tl.tuple,  # the mean rating, and 1 / unit
+    TERMS: tl.constexpr,  # from compile_terms
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,  # WIDTH, rounded up to a power of two
     CHUNK: tl.constexpr,
@@ -95,7 +108,7 @@ def sweep(
     PER_ROW: tl.constexpr,
     FROZEN: tl.constexpr,  # leading item factors that are not trained
 ) -> None:
-    """For each rating, with e = r - b_u - b_i - p.q and from the old values:
+    """For each rating, with e the loss's coefficient (for squared loss, r - b_u - b_i - p.q) and from the old values:
     p = keep_u * p + lr_u * e * q and q = keep_i * q + lr_i * e * p, in float32.
 
     A user's row stays in registers until the user or the chunk changes. Stores are plain: of two programs that hold
@@ -125,9 +138,9 @@ def sweep(
                     item_bias = tl.load(item_state + BIAS, cache_modifier=".cg")
                 following = tl.minimum(n + 1, stop - 1)  # fetched now, so that it is here by the next turn
                 u, next_i = tl.load(ratings[0] + following), tl.load(ratings[1] + following)
-                error = (r - scale[0]) * scale[1] - user_bias - item_bias - tl.sum(p * q)
+                term, error = TERMS((r - scale[0]) * scale[1], user_bias + item_bias + tl.sum(p * q))
                 r = tl.load(ratings[2] + following)
-                loss += error * error
+                loss += term
                 error = tl.maximum(tl.minimum(error, step[3]), -step[3])
                 if STORAGE == MIXED:  # noqa: SIM102 (the first test is made at compile time)
                     if n - first >= sample_from:

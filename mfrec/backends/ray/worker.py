@@ -8,7 +8,7 @@ from mfrec.backends.cpu.engine import Bands, Engine
 from mfrec.backends.cpu.schedule import Turn
 from mfrec.config import Config
 from mfrec.data.blocks import Blocks
-from mfrec.data.store import Scale
+from mfrec.objectives.scale import Scale
 
 
 def _own(bands: Bands) -> Bands:

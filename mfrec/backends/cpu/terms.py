@@ -1,0 +1,39 @@
+"""A pointwise loss's `terms`, compiled into the kernels.
+
+A kernel that captured the compiled function would miss Numba's cache in every process. So it captures the loss's
+name, and the function is looked up when the kernel is compiled.
+"""
+
+import hashlib
+import inspect
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import overload
+
+from mfrec.objectives.losses import LOSSES
+from mfrec.runtime.jit import helper
+
+
+def source_hash(loss: str) -> str:
+    """For the kernel's name in the cache, so that a change to the loss compiles it again."""
+    return hashlib.sha256(inspect.getsource(type(LOSSES[loss])).encode()).hexdigest()[:8]
+
+
+def loss_terms(loss: str, rating: Any, prediction: Any) -> tuple[Any, Any]:
+    """In a kernel, where `loss` is a constant: the loss and the coefficient, in float32."""
+    raise NotImplementedError("only kernels can call this")
+
+
+@overload(loss_terms, prefer_literal=True, jit_options={"forceinline": True, "_nrt": False})
+def _compile_terms(loss, rating, prediction):  # type: ignore[no-untyped-def]  # Numba compares the two signatures
+    if not isinstance(loss, types.StringLiteral):
+        return None
+    terms = helper(LOSSES[loss.literal_value].terms)
+
+    def in_float32(loss, rating, prediction):  # type: ignore[no-untyped-def]
+        value, coefficient = terms(rating, prediction)
+        return np.float32(value), np.float32(coefficient)
+
+    return in_float32

@@ -1,0 +1,123 @@
+"""The losses. Other code asks a record, and never compares its name. docs/architecture.md shows how to add one."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from mfrec.objectives.scale import Scale
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from mfrec.objectives.fitting import History
+
+RUNAWAY = 100  # a training error of this many times the largest rating is divergence, finite or not
+
+
+class Loss:
+    """What the rest of mfrec needs to know of a loss. `config` is a resolved Config, and `summary` a store's."""
+
+    name: str
+    purpose: str  # completes a sentence of the help that starts with the name
+    reads: tuple[str, ...] = ("user", "item", "rating")  # the columns that a file must have
+    predicts_ratings = True  # else its scores only rank items, and it has no RMSE
+    metric = "rmse"  # the figure that sums up a run
+    defaults: Mapping[str, Any] = {}  # these take the place of the optimizer's
+    settings: tuple[str, ...] = ()  # that have an effect with this loss alone
+    needs: Mapping[str, tuple[object, ...]] = {}  # the values that other settings must have
+    pointwise = False  # see the subclass
+    tries_penalties = False  # whether short runs on a sample choose the default penalty
+
+    def scale(self, summary: Any, config: Any) -> Scale:
+        centred = config.standardize or config.biases
+        unit = summary.std if config.standardize and summary.std > 1e-30 else 1.0
+        return Scale(summary.mean if centred else 0.0, unit, summary.low, summary.high)
+
+    def training_figure(self, mean_loss: float, scale: Scale) -> tuple[str, float]:
+        """What an epoch's record says of its mean loss: the key and the value."""
+        return "train_loss", mean_loss
+
+    def is_sane(self, mean_loss: float, scale: Scale) -> bool:
+        """False once training has diverged, which includes NaN."""
+        largest = max(abs(scale.low), abs(scale.high), scale.unit) / scale.unit
+        return 2 * mean_loss < (RUNAWAY * largest) ** 2
+
+    def fold_in(self, history: "History", config: Any) -> "np.ndarray":
+        """A new user's factors, and then their bias."""
+        raise NotImplementedError
+
+
+class Pointwise(Loss):
+    """A sum of one term for each rating. Every backend compiles `terms` into its SGD kernel."""
+
+    pointwise = True
+
+    @staticmethod
+    def terms(rating: float, prediction: float) -> tuple[float, float]:
+        """The loss of one scaled rating, and its coefficient: minus the loss's slope in the prediction.
+
+        Numba and Triton both compile this, so it may use only arithmetic, `if`, `min`, `max`, `math.exp`, `math.log`
+        and `math.sqrt`, with one `return` at its end.
+        """
+        raise NotImplementedError
+
+    def fold_in(self, history: "History", config: Any) -> "np.ndarray":
+        from mfrec.objectives.fitting import solve_pointwise
+
+        return solve_pointwise(history, config.biases, self.terms)
+
+
+class Squared(Pointwise):
+    name = "squared"
+    purpose = "predicts ratings"
+    tries_penalties = True
+
+    @staticmethod
+    def terms(rating: float, prediction: float) -> tuple[float, float]:
+        error = rating - prediction
+        return error * error / 2, error
+
+    def training_figure(self, mean_loss: float, scale: Scale) -> tuple[str, float]:
+        return "train_rmse", math.sqrt(2 * mean_loss) * scale.unit
+
+    def fold_in(self, history: "History", config: Any) -> "np.ndarray":
+        from mfrec.objectives.fitting import solve_ridge
+
+        targets = history.values - history.biases[history.items]
+        return solve_ridge(history.features(config.biases), targets, history.penalty)
+
+
+class Softmax(Loss):
+    """Each pair is a positive, whatever its rating, and is ranked against sampled items. It has a kernel of its own."""
+
+    name = "softmax"
+    purpose = "ranks clicks or purchases"
+    reads = ("user", "item")
+    predicts_ratings = False
+    metric = "ndcg"
+    defaults = {"epochs": 40, "lr": 0.2, "reg": 0.04, "reg_count": 2.6, "init_std": 0.04, "implicit": False}
+    settings = ("negatives",)
+    needs = {
+        "implicit": (False,),
+        "backend": ("cpu",),
+        "precision": ("fp32", "fp16"),
+        "optimizer": ("rowwise",),
+        "order": ("users",),
+        "deterministic": (False,),
+    }
+
+    def scale(self, summary: Any, config: Any) -> Scale:
+        return Scale(0.0, 1.0, -math.inf, math.inf)
+
+    def is_sane(self, mean_loss: float, scale: Scale) -> bool:
+        return mean_loss < RUNAWAY
+
+    def fold_in(self, history: "History", config: Any) -> "np.ndarray":
+        import numpy as np
+
+        from mfrec.objectives.fitting import solve_softmax
+
+        return np.append(solve_softmax(history, config.negatives), 0)  # a user's bias would change no ranking
+
+
+LOSSES: dict[str, Loss] = {loss.name: loss for loss in (Squared(), Softmax())}

@@ -1,0 +1,68 @@
+"""The optimizers: the rules for the size of an SGD step. Other code asks a record, and never compares its name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+STEP_DECAY = 0.006  # a row's step is divided by sqrt(1 + STEP_DECAY * its updates so far)
+USUAL_EPOCHS = 20
+
+
+class Optimizer:
+    """By default each row has a step of its own, and all steps fall linearly to 0. `config` is a Config."""
+
+    name: str
+    purpose: str  # for the help
+    usual: Mapping[str, Any]  # the defaults for USUAL_EPOCHS, chosen on slices of the training files of real sets
+    per_row = True  # each row has its own step. Such an optimizer also limits errors, and its penalty is tried out.
+    moments = 0  # the values that it keeps for each factor
+    settings: tuple[str, ...] = ()  # that have an effect with this optimizer alone
+    needs: Mapping[str, tuple[object, ...]] = {}  # the values that other settings must have
+
+    def defaults(self, config: Any) -> Mapping[str, Any]:
+        """Strong patterns grow out of the initial noise before weak ones, so where training ends is a regulariser.
+
+        A shorter or longer run therefore gets the steps that end at about the same place. With patience the run may
+        end early, so its steps are never made smaller.
+        """
+        multiple = (USUAL_EPOCHS / (config.epochs or USUAL_EPOCHS)) ** 0.75
+        multiple = min(max(multiple, 1 if config.patience else 0), 3)
+        lr, init_std = self.usual["lr"] * multiple, self.usual["init_std"] * max(multiple, 1)
+        return {**self.usual, "lr": round(lr, 7), "init_std": round(init_std, 7)}
+
+    def step(self, config: Any, epoch: int) -> tuple[float, float]:
+        """(lr, decay) for this epoch, from 0: a row's step is lr / sqrt(1 + decay * its updates per epoch)."""
+        middle = epoch + 0.5
+        return config.lr * (1 - middle / config.epochs), STEP_DECAY * middle
+
+
+class Rowwise(Optimizer):
+    name = "rowwise"
+    purpose = "a step per row"
+    usual = {"lr": 0.08, "reg": 0.022, "reg_count": 2.8, "init_std": 0.01}
+
+
+class Sgd(Optimizer):
+    """As in the MASCOT paper."""
+
+    name = "sgd"
+    purpose = "one step for all rows"
+    usual = {"lr": 0.04, "reg": 0.03, "reg_count": 2.5, "init_std": 0.03, "implicit": False}
+    per_row = False
+    settings = ("lr_decay",)
+
+    def defaults(self, config: Any) -> Mapping[str, Any]:
+        return self.usual
+
+    def step(self, config: Any, epoch: int) -> tuple[float, float]:
+        return config.lr / (1 + config.lr_decay * epoch**1.5), 0.0
+
+
+class Adam(Optimizer):
+    name = "adam"
+    purpose = "a step per factor"
+    usual = {"lr": 0.01, "reg": 0.03, "reg_count": 2.8, "init_std": 0.01}
+    moments = 2
+    needs = {"backend": ("cpu",), "precision": ("fp32", "fp16")}
+
+
+OPTIMIZERS: dict[str, Optimizer] = {optimizer.name: optimizer for optimizer in (Rowwise(), Sgd(), Adam())}

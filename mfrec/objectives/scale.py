@@ -1,0 +1,12 @@
+"""How a model's scores relate to the user's ratings."""
+
+from typing import NamedTuple
+
+
+class Scale(NamedTuple):
+    """Training works on (rating - mean) / unit. Predictions are clipped to [low, high] in the user's units."""
+
+    mean: float
+    unit: float
+    low: float
+    high: float
