@@ -28,6 +28,7 @@ from mfrec.backends.cuda import budget  # noqa: E402
 from mfrec.config import Config  # noqa: E402
 from mfrec.data.coo import Coo  # noqa: E402
 from mfrec.data.ids import IdMap, encode  # noqa: E402
+from mfrec.data.record import Columns  # noqa: E402
 from mfrec.data.synthetic import RANK, SHAPES, Shape, item_chances  # noqa: E402
 from mfrec.training.clock import Clock  # noqa: E402
 from mfrec.training.loop import Loop  # noqa: E402
@@ -72,7 +73,7 @@ def make_ratings(shape):
     held = torch.rand(len(user), device=DEVICE) < max(0.01, 10 / len(user))
     ids = tuple(IdMap(encode(np.arange(rows), "id").names) for rows in shape[:2])
     return [
-        Coo(*(own[part].cpu().numpy() for own in (user, item, score.round().clamp(1, 5))), ids)
+        Coo(Columns(user, item, score.round().clamp(1, 5))[part].map(lambda own: own.cpu().numpy()), ids)
         for part in (~held, held)
     ]
 
@@ -134,7 +135,7 @@ def sweep_rows(train, test, settings, tiny):
 def whole_run(train, epochs, **settings):
     """Seconds from ratings in memory to the model, and the seconds of that which are epochs."""
     start = time.perf_counter()
-    model = mfrec.train(mfrec.Ratings(Coo(train.user, train.item, train.value, train.ids)), epochs=epochs, **settings)
+    model = mfrec.train(mfrec.Ratings(Coo(train.columns, train.ids)), epochs=epochs, **settings)
     return time.perf_counter() - start, sum(record["seconds"] for record in model.history)
 
 

@@ -4,6 +4,7 @@ import os
 import tempfile
 
 from benchmarks.common import MFREC, THREADS, open_loop, race, rate_of, table, watch
+from mfrec.data.coo import in_memory
 from mfrec.data.prepared import open_prepared
 
 
@@ -21,7 +22,7 @@ def run():
 
         whole = open_prepared(prepared)
         stores = {
-            "In memory": whole.in_memory(),
+            "In memory": in_memory(whole),
             "On disk": whole,
             "On disk, with `--holdout`": whole.split(0.1, 0, "random")[0],
         }

@@ -61,7 +61,8 @@ def synth(
     check_out(out)
     size = shape_of(shape.lower(), ratings)
     batches = generate(size, Config(**settings).seed)
-    write_tables(out, (pa.table({"user": u + 1, "item": i + 1, "rating": r.astype("int8")}) for u, i, r in batches))
+    tables = ({"user": own.user + 1, "item": own.item + 1, "rating": own.value.astype("int8")} for own in batches)
+    write_tables(out, map(pa.table, tables))
     note(f"Wrote {size.ratings:,} synthetic ratings by {size.users:,} users of up to {size.items:,} items to {out}.")
 
 

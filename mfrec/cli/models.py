@@ -46,7 +46,6 @@ def predict(
 
     from mfrec.data.columns import Need
     from mfrec.data.ratings import open_store
-    from mfrec.model.weights import translated
 
     check_out(out, model, *pairs)
     weights = mfrec.load(model)._weights
@@ -55,7 +54,7 @@ def predict(
 
     def tables() -> Iterator[pa.Table]:
         for batch in asked.batches():
-            user, item, _ = translated(batch, indices)
+            user, item = indices[0].take(batch.user), indices[1].take(batch.item)
             ids = {"user": asked.ids[0].column(batch.user), "item": asked.ids[1].column(batch.item)}
             yield pa.table({**ids, "prediction": weights.predict(user, item), "cold": ~weights.warm(user, item)})
 

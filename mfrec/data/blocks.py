@@ -10,10 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mfrec.data import sorting
-from mfrec.data.store import Triplets
+from mfrec.data.record import OPTIONAL, Columns, packed_dtype
 from mfrec.runtime.threads import cut, parallel
-
-RATING = np.dtype([("user", np.uint32), ("item", np.uint32), ("value", np.float32)])  # indices within the bands
 
 MOST_BANDS = 1024
 _TILE_BYTES = 720_000  # of item rows: what stays in a level 2 cache while users stream through it
@@ -26,6 +24,7 @@ class Plan(NamedTuple):
     order: str  # shuffled; runs, which is by user; or users, which is two lanes of runs, interleaved
     seed: int
     threads: int
+    optional: tuple[str, ...] = ()  # the optional columns that the blocks carry
 
 
 def most_bands(ratings: int) -> int:
@@ -72,7 +71,7 @@ class Bands:
 
 
 class Blocks:
-    """Block (a, b) holds the ratings of user band a and item band b."""
+    """Block (a, b) holds the ratings of user band a and item band b, as an array of record.packed_dtype."""
 
     on_disk = False
 
@@ -98,11 +97,11 @@ class Blocks:
     def cells(self) -> list[tuple[int, int]]:
         return [(int(a), int(b)) for a, b in zip(*np.nonzero(self.sizes), strict=True)]
 
-    def triplets(self, a: int, b: int) -> Triplets:
+    def columns(self, a: int, b: int) -> Columns:
+        """A block with dense indices."""
         block = self.block(a, b)
-        return Triplets(
-            self.sides[0][a].take(block["user"]), self.sides[1][b].take(block["item"]), block["value"].copy()
-        )
+        others = {name: block[name].copy() for name in ("value", *OPTIONAL) if name in (block.dtype.names or ())}
+        return Columns(self.sides[0][a].take(block["user"]), self.sides[1][b].take(block["item"]), **others)
 
 
 def deal_both(counts: tuple[np.ndarray, np.ndarray], bands: int, seed: int) -> tuple[Bands, Bands]:
@@ -110,19 +109,20 @@ def deal_both(counts: tuple[np.ndarray, np.ndarray], bands: int, seed: int) -> t
     return Bands.deal(counts[0], bands, random), Bands.deal(counts[1], bands, random)
 
 
-def sort_into_blocks(ratings: Triplets, sides: tuple[Bands, Bands], by_user: bool, threads: int) -> Blocks:
+def sort_into_blocks(ratings: Columns, sides: tuple[Bands, Bands], by_user: bool, threads: int) -> Blocks:
     """A stable counting sort by block and, if asked, by user within the block."""
     users, items = sides
     bands = len(items)
     # Block (a, b) has the keys from firsts[a, b]: one for each user of band a, or one in all.
     widths = np.diff(users.starts) if by_user else np.ones(len(users), np.int64)
     firsts = np.r_[0, np.cumsum(np.repeat(widths, bands))]
-    segments = cut(len(ratings.value), max(200_000, -(-len(ratings.value) // min(threads, 4))))
+    segments = cut(len(ratings), max(200_000, -(-len(ratings) // min(threads, 4))))
     cursors = np.zeros((len(segments), firsts[-1] + 1), np.int64)
-    result = np.empty(len(ratings.value), RATING)
+    result = np.empty(len(ratings), packed_dtype(ratings.optional))
 
     def visit(n: int, write: bool) -> None:
-        columns = (column[segments[n]] for column in ratings)
+        part = ratings[segments[n]]
+        columns = part.user, part.item, part.value, part.weight, part.time
         layout = users.places, items.places, firsts, bands, int(by_user)
         sorting.distribute(*columns, *layout, cursors[n], result, write, np.empty(512, np.int64))
 
@@ -133,15 +133,15 @@ def sort_into_blocks(ratings: Triplets, sides: tuple[Bands, Bands], by_user: boo
     return Blocks(sides, result, starts)
 
 
-def lay_out(ratings: Triplets, counts: tuple[np.ndarray, np.ndarray], plan: Plan) -> Blocks:
+def lay_out(ratings: Columns, counts: tuple[np.ndarray, np.ndarray], plan: Plan) -> Blocks:
     by_user = plan.order != "shuffled"
     blocks = sort_into_blocks(ratings, deal_both(counts, plan.bands, plan.seed), by_user, plan.threads)
 
     def arrange(cell: tuple[int, int]) -> None:
         block = blocks.block(*cell)
-        sorting.shuffle(block, by_user, block_seed(plan.seed, *cell))
+        shuffle(block, by_user, block_seed(plan.seed, *cell))
         if plan.order == "users":
-            sorting.interleave(block.view(np.uint32).copy().view(RATING), block)
+            sorting.interleave(block.view(np.uint32).copy().view(block.dtype), block)
 
     parallel(arrange, blocks.cells(), plan.threads)
     return blocks
@@ -149,3 +149,8 @@ def lay_out(ratings: Triplets, counts: tuple[np.ndarray, np.ndarray], plan: Plan
 
 def block_seed(seed: int, a: int, b: int) -> int:
     return (seed << 24) + (a << 12) + b
+
+
+def shuffle(block: np.ndarray, by_user: bool, seed: int) -> None:
+    """In place: within each user's run, or over the whole block."""
+    sorting.shuffle(block, by_user, seed, np.empty(1, block.dtype))

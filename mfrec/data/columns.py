@@ -76,7 +76,7 @@ def find_column(header: Sequence[str], role: str) -> int | None:
     return next(iter(_candidates(header, role)), None)
 
 
-class Columns:
+class ColumnFinder:
     """The `columns` option, and the usual header names where it is silent."""
 
     def __init__(self, option: str | None, need: Need) -> None:

@@ -3,31 +3,30 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import dataset
 
 from mfrec.config import Reading
-from mfrec.data import sorting
 from mfrec.data.batch import Batch, Numbering
-from mfrec.data.blocks import MOST_BANDS, Bands, Blocks, block_seed, deal_both, fastest_bands, sort_into_blocks
+from mfrec.data.blocks import MOST_BANDS, Bands, Blocks, block_seed, deal_both, fastest_bands, shuffle, sort_into_blocks
 from mfrec.data.columns import Need
-from mfrec.data.coo import check_contents
+from mfrec.data.gather import check_contents
 from mfrec.data.ids import IdMap, to_arrow, to_numpy
 from mfrec.data.prepared import INDEX, RATINGS, DiskBlocks, Prepared, is_prepared, open_prepared, write_index
 from mfrec.data.readers import Paths, read_batches
+from mfrec.data.record import DTYPES, REQUIRED, Columns
 from mfrec.data.repeats import resolve_repeats
-from mfrec.data.store import Triplets
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike, remove_leftovers, replacing
 from mfrec.runtime.host import cpu_count
 
 PART = 6_000_000  # ratings that are sorted at a time
 _ROW_BYTES, _THREADS = 512, 8  # what the bands are chosen for: 128 factors in fp32, on an ordinary machine
-_TYPES = {"user": np.int32, "item": np.int32, "value": np.float32, "time": np.float64}
 
 
 class Spilled(NamedTuple):
@@ -36,21 +35,20 @@ class Spilled(NamedTuple):
     schema: pa.Schema
 
 
-def _spill(batches: Iterable[Batch], path: Path, times: bool, name: str) -> Spilled:
+def _spill(batches: Iterable[Batch], path: Path, optional: tuple[str, ...], name: str) -> Spilled:
     """Number the ids, and write the ratings in the order of the files."""
-    schema = pa.schema([(column, pa.from_numpy_dtype(dtype)) for column, dtype in _TYPES.items()][: 3 + times])
+    schema = pa.schema([(column, pa.from_numpy_dtype(DTYPES[column])) for column in (*REQUIRED, *optional)])
     numbering, counts, lowest = Numbering(cpu_count()), [np.zeros(0, np.int64)] * 2, np.inf
     with pa.ipc.new_stream(str(path), schema) as writer:
-        for batch in numbering.renumber(batch for batch in batches if len(batch.value)):
-            if times and isinstance(batch.time, str):
-                raise InputError(f"--duplicates latest needs timestamps. {batch.time}")
-            columns: list[Any] = [batch.user.codes, batch.item.codes, batch.value, batch.time][: 3 + times]
-            writer.write_batch(pa.record_batch([to_arrow(column) for column in columns], schema=schema))
-            for side, ids in enumerate(numbering.ids):
+        for columns, _, why_no_times in numbering.renumber(batches):
+            if "time" in optional and columns.time is None:
+                raise InputError(f"--duplicates latest needs timestamps. {why_no_times}")
+            writer.write_batch(pa.record_batch(columns.only(optional).map(to_arrow).arrays(), schema=schema))
+            for side, (ids, rows) in enumerate(zip(numbering.ids, (columns.user, columns.item), strict=True)):
                 if len(counts[side]) < len(ids):
                     counts[side] = np.pad(counts[side], (0, len(ids) - len(counts[side])))
-                np.add.at(counts[side], columns[side], 1)
-            lowest = min(lowest, float(batch.value.min()))
+                np.add.at(counts[side], rows, 1)
+            lowest = min(lowest, float(columns.value.min()))
     check_contents((numbering.ids[0], numbering.ids[1]), lowest, name)
     return Spilled((numbering.ids[0], numbering.ids[1]), (counts[0], counts[1]), schema)
 
@@ -84,24 +82,22 @@ def _partition(path: Path, spilled: Spilled, sides: tuple[Bands, Bands], folder:
     return ((part // per_band, folder / str(part)) for part in sorted(map(int, os.listdir(folder))))
 
 
-def _read_part(folder: Path) -> dict[str, np.ndarray]:
+def _read_part(folder: Path) -> Columns:
     files = sorted(folder.iterdir(), key=lambda file: [*map(int, file.name.split("-"))])
     table = pa.concat_tables(pa.ipc.open_file(pa.py_buffer(file.read_bytes())).read_all() for file in files)
     shutil.rmtree(folder)
-    return {
-        name: np.concatenate([to_numpy(chunk, _TYPES[name]) for chunk in table[name].chunks])
-        for name in table.column_names
-    }
+    chunks = {name: [to_numpy(chunk, DTYPES[name]) for chunk in table[name].chunks] for name in table.column_names}
+    return Columns(**chunks).map(np.concatenate)
 
 
-def _arrange(columns: dict[str, np.ndarray], a: int, sides: tuple[Bands, Bands]) -> Blocks:
+def _arrange(columns: Columns, a: int, sides: tuple[Bands, Bands]) -> Blocks:
     """Ratings of user band `a` as one row of blocks."""
     size = len(sides[0][a])
     alone = Bands(np.arange(size, dtype=np.int32), np.array([0, size]))
-    local = Triplets(sides[0].places[columns["user"], 1].view(np.int32), columns["item"], columns["value"])
+    local = replace(columns, user=sides[0].places[columns.user, 1].view(np.int32))
     blocks = sort_into_blocks(local, (alone, sides[1]), True, cpu_count())
     for _, b in blocks.cells():
-        sorting.shuffle(blocks.block(0, b), True, block_seed(0, a, b))
+        shuffle(blocks.block(0, b), True, block_seed(0, a, b))
     return blocks
 
 
@@ -122,18 +118,16 @@ def prepare(sources: Paths, folder: PathLike, reading: Reading, need: Need, band
     with replacing(folder) as target:
         target.mkdir()
         spill, parts = (target.with_name(f"{target.name}.{role}") for role in ("spill", "parts"))
-        spilled = _spill(read_batches(sources, reading, need, times, cpu_count()), spill, times, name)
+        spilled = _spill(read_batches(sources, reading, need, times, cpu_count()), spill, ("time",) * times, name)
         # A multiple of 4 can be shared evenly among the usual small numbers of workers.
         bands = bands or -(-fastest_bands(spilled.counts, _ROW_BYTES, _THREADS) // 4) * 4
         sides = deal_both(spilled.counts, bands, 0)
-        sizes, repeats = np.zeros((bands, bands), np.int64), 0
+        sizes = np.zeros((bands, bands), np.int64)
         with (target / RATINGS).open("wb") as file:
             for a, part in _partition(spill, spilled, sides, parts):
-                columns = _read_part(part)
-                repeats += resolve_repeats(columns, spilled.ids, reading.duplicates)
-                blocks = _arrange(columns, a, sides)
+                blocks = _arrange(resolve_repeats(_read_part(part), spilled.ids, reading.duplicates).only(()), a, sides)
                 file.write(blocks.ratings.view(np.uint8).data)
                 sizes[a] += blocks.sizes[0]
         stored = DiskBlocks(sides, target / RATINGS, np.r_[0, np.cumsum(sizes)])
-        write_index(target, Prepared(spilled.ids, repeats, stored))
+        write_index(target, Prepared(spilled.ids, int(spilled.counts[0].sum() - sizes.sum()), stored))
     return open_prepared(folder)

@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mfrec.data import sorting
-from mfrec.data.blocks import RATING, Bands, Blocks, Plan, block_seed
-from mfrec.data.coo import Coo
+from mfrec.data.blocks import Bands, Blocks, Plan, block_seed, shuffle
+from mfrec.data.coo import in_memory
 from mfrec.data.ids import IdMap
-from mfrec.data.store import Store, Summary, Triplets, held_out_count
+from mfrec.data.record import Columns, packed_dtype
+from mfrec.data.store import Store, Summary, held_out_count
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike
-from mfrec.runtime.host import check_memory
 from mfrec.runtime.tensorfile import Format, expect
 
 PREPARED = Format("prepared index", 1)
 INDEX, RATINGS = "mfrec-index.safetensors", "mfrec-ratings.bin"
+RATING = packed_dtype()
 _WITHOUT_TIMES = "A prepared folder keeps none: split the ratings first, and prepare each part."
 
 
@@ -91,12 +92,12 @@ class DiskBlocks(Blocks):
         result = np.empty(len(block), RATING)
         sorting.interleave(block, result)
         if self.plan.order == "shuffled":
-            sorting.shuffle(result, False, block_seed(self.plan.seed, a, b))
+            shuffle(result, False, block_seed(self.plan.seed, a, b))
         return result
 
 
 class Prepared(Store):
-    on_disk = True
+    on_disk, optional, why_no_times = True, (), _WITHOUT_TIMES
 
     def __init__(self, ids: tuple[IdMap, IdMap], duplicates: int, stored: DiskBlocks) -> None:
         self.ids, self.duplicates, self._stored = ids, duplicates, stored
@@ -104,19 +105,19 @@ class Prepared(Store):
     def __len__(self) -> int:
         return int(self._stored.sizes.sum())
 
-    def batches(self) -> Iterator[Triplets]:
-        return (self._stored.triplets(*cell) for cell in self._stored.cells())
+    def batches(self, optional: tuple[str, ...] = ()) -> Iterator[Columns]:
+        return (self._stored.columns(*cell) for cell in self._stored.cells())
 
     def blocks(self, plan: Plan) -> Blocks:
         """In the bands that were prepared. A plan that needs whole runs of users has them read into memory."""
-        return self.in_memory().blocks(plan) if plan.order == "runs" else self._stored.changed(plan=plan)
+        return in_memory(self).blocks(plan) if plan.order == "runs" else self._stored.changed(plan=plan)
 
     def in_bands(self, sides: tuple[Bands, Bands], threads: int) -> Blocks:
-        return self._stored if sides is self._stored.sides else self.in_memory().in_bands(sides, threads)
+        return self._stored if sides is self._stored.sides else in_memory(self).in_bands(sides, threads)
 
     def split(self, share: float, seed: int, by: str) -> tuple[Store, Store]:
         if by != "random":
-            raise InputError(f"--split {by} needs timestamps. {_WITHOUT_TIMES}")
+            self.need_times(f"--split {by}")
         sizes, count = self._stored.sizes, held_out_count(len(self), share)
         running = np.round(np.cumsum(sizes) * (count / len(self))).astype(np.int64)
         held = np.minimum(np.diff(running, prepend=0).reshape(sizes.shape), sizes)
@@ -127,11 +128,6 @@ class Prepared(Store):
             return Prepared(self.ids, self.duplicates, stored)
 
         return side(False), side(True)
-
-    def in_memory(self) -> Coo:
-        check_memory(24 * len(self), "This command holds a prepared folder's ratings in memory; give it fewer.")
-        user, item, value = map(np.concatenate, zip(*self.batches(), strict=True))
-        return Coo(user, item, value, self.ids, _WITHOUT_TIMES, self.duplicates)
 
 
 def write_index(folder: Path, ratings: Prepared) -> None:

@@ -8,8 +8,9 @@ import numpy as np
 
 from mfrec.config import Config, Reading, Run
 from mfrec.data.batch import parse_batch
-from mfrec.data.columns import Columns, Need
-from mfrec.data.coo import gather
+from mfrec.data.columns import ColumnFinder, Need
+from mfrec.data.coo import in_memory
+from mfrec.data.gather import gather
 from mfrec.data.ids import as_column
 from mfrec.data.readers import Paths, read_batches
 from mfrec.data.readers.typed import sparse_columns
@@ -45,7 +46,7 @@ class Ratings:
         labels = list(getattr(frame, "column_names", None) or getattr(frame, "columns", ()))
         if not labels:
             raise InputError(f"Expected a data frame, not {type(frame).__name__}.")
-        finder = Columns(Reading(columns=columns).columns, Need.EVENTS if len(labels) == 2 else Need.RATINGS)
+        finder = ColumnFinder(Reading(columns=columns).columns, Need.EVENTS if len(labels) == 2 else Need.RATINGS)
         if labels == list(range(len(labels))) and not finder.names:
             roles = finder.by_position(len(labels), "The frame")
         else:
@@ -77,7 +78,7 @@ class Ratings:
 
     def to_arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each rating's user id and item id, as text, and its value."""
-        coo = self._store.in_memory()
+        coo = in_memory(self._store)
         return coo.ids[0].texts[coo.user], coo.ids[1].texts[coo.item], coo.value.copy()
 
 

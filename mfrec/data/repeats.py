@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from mfrec.data.ids import WORTH_A_KERNEL, IdMap, to_arrow, to_numpy
+from mfrec.data.record import Columns
 from mfrec.errors import InputError
 from mfrec.runtime.threads import cut
 
@@ -35,49 +36,59 @@ def _repeated_keys(user: np.ndarray, item: np.ndarray, items: int, dtype: type) 
     return np.concatenate(found)
 
 
-def resolve_repeats(columns: dict[str, np.ndarray], ids: tuple[IdMap, IdMap], rule: str) -> int:
-    """Leave one row a pair in the user, item, value and (optional) time columns. Returns how many went."""
-    user, item, items = columns["user"], columns["item"], len(ids[1])
-    size = len(ids[0]) * items // 8 + 1
-    if len(user) >= WORTH_A_KERNEL and size <= min(
-        10 * len(user), _SORT_BYTES
-    ):  # a bit for each pair is quicker than a sort
-        from mfrec.data.tally import any_repeat
+def _surely_distinct(columns: Columns, ids: tuple[IdMap, IdMap]) -> bool:
+    """Where a bit for every possible pair takes little memory, that is quicker than a sort."""
+    size = len(ids[0]) * len(ids[1]) // 8 + 1
+    if len(columns) < WORTH_A_KERNEL or size > min(10 * len(columns), _SORT_BYTES):
+        return False
+    from mfrec.data.tally import any_repeat
 
-        if not any_repeat(user, item, items, np.zeros(size, np.uint8)):
-            return 0
+    return not any_repeat(columns.user, columns.item, len(ids[1]), np.zeros(size, np.uint8))
+
+
+def _rows_with(keys: np.ndarray, columns: Columns, items: int) -> np.ndarray:
+    """The rows whose pairs have these keys."""
+    wanted, found = to_arrow(keys), []
+    for rows in cut(len(columns), max(_SLICE, len(keys))):
+        own = to_arrow(_keys(columns.user[rows], columns.item[rows], items, keys.dtype.type))
+        found.append(to_numpy(pc.indices_nonzero(pc.is_in(own, wanted)), np.int64) + rows.start)
+    return np.concatenate(found)
+
+
+def _compact(column: np.ndarray, keep: np.ndarray) -> np.ndarray:
+    """column[keep], in place, as a copy would raise the peak of memory."""
+    size = 0
+    for part in (column[rows][keep[rows]] for rows in cut(len(keep), _SLICE)):
+        column[size : size + len(part)] = part
+        size += len(part)
+    return column[:size]
+
+
+def resolve_repeats(columns: Columns, ids: tuple[IdMap, IdMap], rule: str) -> Columns:
+    """One row for each pair. The given arrays are overwritten."""
+    if _surely_distinct(columns, ids):
+        return columns
+    items = len(ids[1])
     dtype = np.uint32 if len(ids[0]) * items < 2**32 else np.uint64
-    repeated = _repeated_keys(user, item, items, dtype)
+    repeated = _repeated_keys(columns.user, columns.item, items, dtype)
     if not len(repeated):
-        return 0
+        return columns
     if rule == "error":
-        u, i = divmod(int(repeated[0]), items)
+        user, item = divmod(int(repeated[0]), items)
         raise InputError(
-            f"User {ids[0].names[u].as_py()!r} rated item {ids[1].names[i].as_py()!r} more than once "
+            f"User {ids[0].names[user].as_py()!r} rated item {ids[1].names[item].as_py()!r} more than once "
             f"({len(repeated):,} repeats in all). Choose --duplicates last, first, latest or mean."
         )
-    wanted = to_arrow(repeated)
-    hits = [
-        to_numpy(pc.indices_nonzero(pc.is_in(to_arrow(_keys(user[s], item[s], items, dtype)), wanted)), np.int64)
-        + s.start
-        for s in cut(len(user), max(_SLICE, len(repeated)))
-    ]
-    rows = np.concatenate(hits)
-    keys = _keys(user[rows], item[rows], items, dtype)
-    order = np.lexsort((columns["time"][rows], keys) if rule == "latest" else (keys,))
+    rows = _rows_with(repeated, columns, items)
+    keys = _keys(columns.user[rows], columns.item[rows], items, dtype)
+    order = np.lexsort((columns.time[rows], keys) if rule == "latest" else (keys,))
     rows, keys = rows[order], keys[order]
     starts = np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]])
     ends = np.r_[starts[1:], len(rows)]
     kept = rows[starts if rule == "first" else ends - 1]
     if rule == "mean":
-        columns["value"][kept] = np.add.reduceat(columns["value"][rows], starts, dtype=np.float64) / (ends - starts)
-    keep = np.ones(len(user), bool)
+        columns.value[kept] = np.add.reduceat(columns.value[rows], starts, dtype=np.float64) / (ends - starts)
+    keep = np.ones(len(columns), bool)
     keep[rows] = False
     keep[kept] = True
-    for name, column in columns.items():  # in place: a copy would raise the peak of memory
-        size = 0
-        for part in (column[s][keep[s]] for s in cut(len(keep), _SLICE)):
-            column[size : size + len(part)] = part
-            size += len(part)
-        columns[name] = column[:size]
-    return len(repeated)
+    return columns.map(lambda column: _compact(column, keep))

@@ -1,17 +1,11 @@
-"""The kernels that put ratings in the order of training. Blocks are arrays of blocks.RATING."""
+"""The kernels that put ratings in the order of training. Blocks are arrays of record.packed_dtype."""
 
 import numpy as np
 
 from mfrec.data.tally import chosen
-from mfrec.runtime.jit import below, helper, kernel, mix
+from mfrec.runtime.jit import below, kernel, mix
 
 Array = np.ndarray
-
-
-@helper
-def _put(block: Array, n: int, user: int, item: int, value: float) -> None:
-    rating = block[np.uint64(n)]
-    rating.user, rating.item, rating.value = user, item, value
 
 
 @kernel
@@ -19,6 +13,8 @@ def distribute(
     user: Array,
     item: Array,
     value: Array,
+    weight: Array | None,
+    time: Array | None,
     user_places: Array,
     item_places: Array,
     firsts: Array,
@@ -44,7 +40,13 @@ def distribute(
             keys[n] = cursors[key]
             cursors[key] = keys[n] + 1
         for n in range(len(values) if write else 0):
-            _put(result, keys[n], user_places[np.uint32(us[n]), 1], item_places[np.uint32(its[n]), 1], values[n])
+            rating = result[np.uint64(keys[n])]
+            rating.user, rating.item = user_places[np.uint32(us[n]), 1], item_places[np.uint32(its[n]), 1]
+            rating.value = values[n]
+            if weight is not None:  # Numba makes these two tests when it compiles
+                rating.weight = weight[start + n]
+            if time is not None:
+                rating.time = time[start + n]
 
 
 @kernel
@@ -57,16 +59,16 @@ def counts_to_cursors(cursors: Array) -> None:
 
 
 @kernel
-def shuffle(block: Array, by_user: bool, seed: int) -> None:
-    """Fisher-Yates within each user's run, or over the whole block."""
+def shuffle(block: Array, by_user: bool, seed: int, spare: Array) -> None:
+    """Fisher-Yates within each user's run, or over the whole block. `spare` is room for one rating."""
     counter = np.int64(mix(seed))
     start = 0
     for n in range(1, len(block)):
-        user, item, value = block[n].user, block[n].item, block[n].value
-        start = n if by_user and user != block[n - 1].user else start
-        other = start + below(counter + n, n - start + 1)
-        block[n] = block[np.uint64(other)]
-        _put(block, other, user, item, value)
+        start = n if by_user and block[n].user != block[n - 1].user else start
+        other = np.uint64(start + below(counter + n, n - start + 1))
+        spare[0] = block[n]
+        block[n] = block[other]
+        block[other] = spare[0]
 
 
 @kernel

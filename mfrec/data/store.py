@@ -9,17 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from mfrec.data.ids import IdMap
+from mfrec.data.record import Columns
 from mfrec.errors import InputError
 
 if TYPE_CHECKING:
     from mfrec.data.blocks import Bands, Blocks, Plan
-    from mfrec.data.coo import Coo
-
-
-class Triplets(NamedTuple):
-    user: np.ndarray  # int32 dense indices
-    item: np.ndarray
-    value: np.ndarray  # float32
 
 
 class Summary(NamedTuple):
@@ -35,14 +29,16 @@ class Store(ABC):
 
     ids: tuple[IdMap, IdMap]  # of users and of items
     duplicates: int  # repeats that were resolved on the way in
+    optional: tuple[str, ...]  # the optional columns that these ratings have
+    why_no_times: str  # if they have none: a sentence for the error of whatever needs them
     on_disk = False
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def batches(self) -> Iterator[Triplets]:
-        """All ratings, in pieces of bounded size."""
+    def batches(self, optional: tuple[str, ...] = ()) -> Iterator[Columns]:
+        """All ratings, in pieces of bounded size, with these of their optional columns."""
 
     @abstractmethod
     def blocks(self, plan: "Plan") -> "Blocks":
@@ -55,9 +51,6 @@ class Store(ABC):
     @abstractmethod
     def split(self, share: float, seed: int, by: str) -> tuple["Store", "Store"]: ...
 
-    @abstractmethod
-    def in_memory(self) -> "Coo": ...
-
     @functools.cached_property
     def summary(self) -> Summary:
         from mfrec.data.tally import tally
@@ -67,13 +60,17 @@ class Store(ABC):
         low, high, seen = np.inf, -np.inf, 0
         for batch in self.batches():
             size, first = len(batch.value), float(batch.value[0])
-            total, squares = tally(*batch, first, *counts)
+            total, squares = tally(batch.user, batch.item, batch.value, first, *counts)
             step = first + total / size - mean
             spread += squares - total**2 / size + step**2 * seen * size / (seen + size)
             seen += size
             mean += step * size / seen
             low, high = min(low, float(batch.value.min())), max(high, float(batch.value.max()))
         return Summary(counts, mean, (max(spread, 0) / seen) ** 0.5, low, high)
+
+    def need_times(self, purpose: str) -> None:
+        if "time" not in self.optional:
+            raise InputError(f"{purpose} needs timestamps. {self.why_no_times}")
 
     def describe(self) -> dict[str, float]:
         summary = self.summary
@@ -93,7 +90,8 @@ class Store(ABC):
         sums = [0, 0, 0, 0]
         for batch in self.batches():
             sums[:3] = [
-                zlib.crc32(np.ascontiguousarray(column).data, old) for column, old in zip(batch, sums, strict=False)
+                zlib.crc32(np.ascontiguousarray(column).data, old)
+                for column, old in zip(batch.arrays().values(), sums, strict=False)
             ]
         for array in [array for ids in self.ids for array in ids.tensors("").values()]:
             sums[3] = zlib.crc32(array.data, sums[3])

@@ -7,7 +7,7 @@ import numpy as np
 
 from mfrec.data.coo import Coo
 from mfrec.data.ids import IdMap, encode
-from mfrec.data.store import Triplets
+from mfrec.data.record import Columns
 from mfrec.errors import InputError, suggest
 from mfrec.runtime.threads import cut
 
@@ -61,7 +61,7 @@ def item_chances(items: int, random: np.random.Generator) -> np.ndarray:
     return 0.9 * chances / chances.sum() + 0.1 / items  # the floor gives every item some ratings
 
 
-def generate(shape: Shape, seed: int = 0) -> Iterator[Triplets]:
+def generate(shape: Shape, seed: int = 0) -> Iterator[Columns]:
     """Whole stars from 1 to 5, sorted by user and item, in batches of bounded size. No pair repeats."""
     random = np.random.default_rng(seed)
     counts = _user_counts(shape, random)
@@ -81,11 +81,10 @@ def generate(shape: Shape, seed: int = 0) -> Iterator[Triplets]:
         user, item = (pairs // shape.items + users.start).astype(np.int32), (pairs % shape.items).astype(np.int32)
         score = 3.5 + user_biases[user] + item_biases[item] + 0.7 * random.standard_normal(len(user), np.float32)
         score += np.einsum("nk,nk->n", tastes.take(user, 0), traits.take(item, 0))
-        yield Triplets(user, item, score.round().clip(1, 5))
+        yield Columns(user, item, score.round().clip(1, 5))
 
 
 def synthesize(name: str, ratings: int | None = None, seed: int = 0) -> Coo:
     shape = shape_of(name, ratings)
-    user, item, value = map(np.concatenate, zip(*generate(shape, seed), strict=True))
     users, items = (IdMap(encode(np.arange(1, rows + 1), "id").names) for rows in shape[:2])
-    return Coo(user, item, value, (users, items))
+    return Coo(Columns.concatenate(list(generate(shape, seed))), (users, items))

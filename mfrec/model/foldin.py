@@ -3,6 +3,7 @@
 import numpy as np
 
 from mfrec.config import Config
+from mfrec.data.coo import in_memory
 from mfrec.data.store import Store
 from mfrec.errors import warn
 from mfrec.model.weights import Seen, Side, Weights
@@ -11,7 +12,7 @@ from mfrec.objectives.fitting import History
 
 def fold_in(weights: Weights, config: Config, ratings: Store) -> Weights:
     """These weights with a row for each user in `ratings`, fitted to those ratings alone."""
-    coo, items, scale = ratings.in_memory(), weights.items, weights.scale
+    coo, items, scale = in_memory(ratings), weights.items, weights.scale
     weights.check_scale(coo)
     item = items.ids.find(coo.ids[1].names)[coo.item]
     known = item < len(items.ids)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mfrec.config import Ranking
+from mfrec.data.coo import in_memory
 from mfrec.data.store import Store
 from mfrec.errors import warn
-from mfrec.model.weights import Seen, Weights, translated
+from mfrec.model.weights import Seen, Weights
 from mfrec.objectives.losses import Loss
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Metrics:
 
 def measure_ranking(ranker: "Ranker", ratings: Store, options: Ranking) -> dict[str, Any]:
     """Means over the users in `ratings`. Each of their items is relevant, those that the model does not know too."""
-    coo, indices, items = ratings.in_memory(), ranker.weights.indices(ratings), len(ranker.weights.items.ids)
+    coo, indices, items = in_memory(ratings), ranker.weights.indices(ratings), len(ranker.weights.items.ids)
     present, user = np.unique(coo.user, return_inverse=True)
     relevant = Seen.from_pairs(user, indices[1][coo.item], len(present))
 
@@ -80,8 +81,9 @@ def measure_errors(weights: Weights, ratings: Store, loss: Loss, threads: int | 
     indices = weights.indices(ratings)
     squares = warm_squares = absolute = 0.0
     warm_count = 0
-    for user, item, value in (translated(batch, indices) for batch in ratings.batches()):
-        errors = np.abs(weights.predict(user, item, threads).astype(np.float64) - value)
+    for batch in ratings.batches():
+        user, item = indices[0].take(batch.user), indices[1].take(batch.item)
+        errors = np.abs(weights.predict(user, item, threads).astype(np.float64) - batch.value)
         warm = weights.warm(user, item)
         absolute += float(errors.sum())
         squares += float(np.square(errors, out=errors).sum())
@@ -89,7 +91,7 @@ def measure_errors(weights: Weights, ratings: Store, loss: Loss, threads: int | 
         warm_count += int(np.count_nonzero(warm))
     if not warm_count:
         first = next(ratings.batches())
-        user_id, item_id = (ids.names[rows[0]].as_py() for ids, rows in zip(ratings.ids, first, strict=False))
+        user_id, item_id = ratings.ids[0].names[first.user[0]].as_py(), ratings.ids[1].names[first.item[0]].as_py()
         known = weights.users.ids.names[0].as_py(), weights.items.ids.names[0].as_py()
         warn(
             f"NO test pair is known to the model, so the scores say nothing. The test ratings have user "

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mfrec.data.ids import IdMap
-from mfrec.data.store import Store, Triplets
+from mfrec.data.store import Store
 from mfrec.errors import warn
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.host import cpu_count
@@ -114,7 +114,3 @@ class Weights(NamedTuple):
         tiles = cut(len(user), max(256, (1 << 18) // self.users.factors.shape[1]))
         parallel(tile, tiles, threads or (cpu_count() if len(tiles) > 1 else 1))
         return result
-
-
-def translated(batch: Triplets, indices: tuple[np.ndarray, np.ndarray]) -> Triplets:
-    return Triplets(indices[0].take(batch.user), indices[1].take(batch.item), batch.value)

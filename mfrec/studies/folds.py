@@ -8,6 +8,7 @@ import numpy as np
 
 from mfrec.backends import check_runnable
 from mfrec.config import METRICS, Config, Reading, Run, Study, sort_settings
+from mfrec.data.coo import in_memory
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
 from mfrec.errors import InputError
@@ -23,7 +24,7 @@ def fold_reports(ratings: Ratings | Paths, folds: int, settings: dict[str, Any])
             "--folds makes its own random splits, and takes no --test, --holdout, --split or --checkpoint."
         )
     check_runnable(config.resolved())
-    coo = open_store(ratings, reading, need_for(config.loss), threads=config.threads).in_memory()
+    coo = in_memory(open_store(ratings, reading, need_for(config.loss), threads=config.threads))
     if folds > len(coo):
         raise InputError(f"{len(coo)} rating(s) cannot make {folds} folds.")
     fold = np.resize(np.arange(folds, dtype=np.int16), len(coo))

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from mfrec.backends import open_backend
 from mfrec.backends.base import Backend, Epoch, Job, Outcome, State, on_host
 from mfrec.config import Config
-from mfrec.data.coo import Coo
+from mfrec.data.coo import Coo, in_memory
 from mfrec.data.store import Store
 from mfrec.errors import DivergenceError
 from mfrec.objectives.scale import Scale
@@ -133,6 +134,6 @@ def _in_indices_of(train: Store, other: Store) -> Store:
     """Unknown ids get the index of the spare row."""
     if other.ids == train.ids:
         return other
-    coo = other.in_memory()
+    coo = in_memory(other)
     users, items = (ours.find(theirs.names) for ours, theirs in zip(train.ids, coo.ids, strict=True))
-    return Coo(users.take(coo.user), items.take(coo.item), coo.value, train.ids)
+    return Coo(replace(coo.columns, user=users.take(coo.user), item=items.take(coo.item)), train.ids)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mfrec.config import Config
 from mfrec.data.coo import Coo
+from mfrec.data.record import Columns
 from mfrec.data.store import Store
 from mfrec.training.clock import Clock
 from mfrec.training.loop import Loop
@@ -31,10 +32,13 @@ def dense_sample(ratings: Store, size: int, seed: int) -> Coo:
     for batch in ratings.batches():
         rows = np.flatnonzero(users.take(batch.user))
         rows = rows[items.take(batch.item[rows])]
-        parts.append([column[rows] for column in batch])
-    user, item, value = map(np.concatenate, zip(*parts, strict=True))
-    user, item = ((np.cumsum(kept, dtype=np.int32) - 1)[own] for kept, own in ((users, user), (items, item)))
-    return Coo(user, item, value, (ratings.ids[0].take(users.nonzero()[0]), ratings.ids[1].take(items.nonzero()[0])))
+        parts.append(batch[rows])
+    sample = Columns.concatenate(parts)
+    user, item = (
+        (np.cumsum(kept, dtype=np.int32) - 1)[own] for kept, own in ((users, sample.user), (items, sample.item))
+    )
+    ids = ratings.ids[0].take(users.nonzero()[0]), ratings.ids[1].take(items.nonzero()[0])
+    return Coo(replace(sample, user=user, item=item), ids)
 
 
 def _scaled(config: Config, asked: Config, multiple: float) -> Config:

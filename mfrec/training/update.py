@@ -7,6 +7,7 @@ import numpy as np
 from mfrec.backends import check_runnable
 from mfrec.backends.base import Backend, Job, State
 from mfrec.config import UPDATE_SETTINGS, Config, Reading, sort_settings
+from mfrec.data.coo import in_memory
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.data.readers import Paths
 from mfrec.errors import InputError, suggest
@@ -42,7 +43,7 @@ def update(model: Model | PathLike, ratings: Ratings | Paths, **settings: Any) -
     config, reading = sort_settings(model.config | fixed | given, Config, Reading)
     config = config.resolved()
     check_runnable(config)
-    coo = open_store(ratings, reading, need_for(config.loss), threads=config.threads).in_memory()
+    coo = in_memory(open_store(ratings, reading, need_for(config.loss), threads=config.threads))
     check_fits(coo, config)
     old.check_scale(coo)
     indices = old.indices(coo)

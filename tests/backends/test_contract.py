@@ -128,7 +128,7 @@ def test_an_outlier_pulls_no_harder_than_the_limit(name):
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "mascot"])
 def test_rows_without_ratings_guard_their_neighbours(name, precision):
     whole = disjoint_ratings(40)
-    ratings = Coo(whole.user[1::2], whole.item[1::2], whole.value[1::2], whole.ids)
+    ratings = Coo(whole.columns[1::2], whole.ids)
     with open_loop(name, ratings, precision=precision, factors=40) as loop:
         state = exported(loop.backend)
         for rows in state:

@@ -11,7 +11,7 @@ from mfrec.backends.base import HALF, Epoch
 from mfrec.backends.cpu import schedule, simd, tables
 from mfrec.backends.cpu.baselines import fixed_point
 from mfrec.backends.cpu.sgd import Step, Variant, sgd_kernel
-from mfrec.data.blocks import RATING
+from mfrec.data.record import packed_dtype
 from mfrec.training.finish import _disk_array
 from tests.backends.harness import open_loop, random_ratings, run_cpu
 from tests.helpers import MFREC, PLAIN, same_factors, spawn
@@ -87,7 +87,7 @@ def test_a_row_beyond_32_bit_offsets():
 
     users, items = _disk_array((row + 2) * width, np.uint16), np.full(width, 0.25, np.float16)  # a sparse file
     step = Step(*map(np.float32, (0.5, 0, 0, 0, 1, np.inf)), 0, False, 32, 0)
-    ratings = np.array([(row, 0, 4)], RATING)
+    ratings = np.array([(row, 0, 4)], packed_dtype())
     sgd_kernel(Variant("squared", width, HALF, False, False, False, 0))(
         ratings, band(users), band(items.view(np.uint16)), step, (nothing,) * 2
     )

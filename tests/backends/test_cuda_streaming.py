@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import mfrec
 from mfrec.config import Config
-from mfrec.data.store import Triplets
+from mfrec.data.record import Columns
 from tests.backends.harness import random_ratings, streaming
 
 torch = pytest.importorskip("torch")
@@ -23,13 +23,13 @@ from mfrec.backends.cuda import budget, feed, pieces  # noqa: E402
 def contents(piece):
     rows = []
     for segment in piece:
-        segment.write(columns := Triplets(*(np.empty(segment.size, kind) for kind in ("i4", "i4", "f4"))))
-        rows += zip(*columns, strict=True)
+        segment.write(columns := Columns.empty(segment.size))
+        rows += zip(*columns.arrays().values(), strict=True)
     return rows
 
 
 def rows_of(store):
-    return sorted(row for batch in store.batches() for row in zip(*batch, strict=True))
+    return sorted(row for batch in store.batches() for row in zip(*batch.arrays().values(), strict=True))
 
 
 @given(st.integers(1, 30), st.integers(40, 400), st.integers(0, 99))
@@ -51,7 +51,7 @@ def test_each_piece_of_a_file_that_is_sorted_by_item_has_all_items():
 def test_a_streamed_run_equals_a_resident_one(cli, monkeypatch, prepared):
     cli("synth", "--ratings", 300, "--out", "r.csv")
     cli("prepare", "r.csv", "--out", "p", "--bands", 2)
-    monkeypatch.setattr("mfrec.data.prepared.Prepared.in_memory", None)  # a folder is never loaded whole
+    monkeypatch.setattr("mfrec.data.prepared.in_memory", None)  # a folder is never loaded whole
     monkeypatch.setattr(pieces, "SEGMENT", 3)
     models = []
     for resident in (0, 120, 10**6):
@@ -150,6 +150,8 @@ def test_buffers_are_not_reused_too_soon_and_copies_overlap_kernels(monkeypatch,
         for n, piece in enumerate(feed.Uploader(torch.device("cpu"), 1).upload(cut)):
             # This piece has been sent without waiting for the kernel on the one before.
             assert len(read) < n or n == 0
-            compute.launch(lambda piece=piece: read.append(list(zip(*(c.tolist() for c in piece), strict=True))))
+            compute.launch(
+                lambda piece=piece: read.append(list(zip(*(c.tolist() for c in piece.arrays().values()), strict=True)))
+            )
         compute.mark()()
     assert read == [contents(piece) for piece in cut]

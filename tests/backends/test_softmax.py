@@ -9,7 +9,7 @@ from mfrec.backends.cpu import tables
 from mfrec.backends.cpu.sgd import Step, Variant, set_steps
 from mfrec.backends.cpu.softmax import scratch, softmax_kernel
 from mfrec.config import Config
-from mfrec.data.blocks import RATING
+from mfrec.data.record import packed_dtype
 from mfrec.training.initial import random_rows
 
 f32 = np.float32
@@ -30,7 +30,7 @@ def step_once(p, q, biases, positives, count, lr):
     bands = [tables.pack(side, np.zeros(len(q), np.int32), np.arange(len(side.wide)), WIDE) for side in sides]
     for band in bands:
         set_steps(band.state, f32(lr), f32(0), f32(1))
-    ratings, room = np.array([(0, item, 1) for item in positives], RATING), scratch(count)
+    ratings, room = np.array([(0, item, 1) for item in positives], packed_dtype()), scratch(count)
     step = Step(*map(f32, (0, 0, 1, 0, 1, np.inf)), 5, False, 32, 0)
     loss = softmax_kernel(Variant("softmax", padded(len(p)), WIDE, False, True, False, 0))(
         ratings, *bands, step, np.arange(len(q)), count, room

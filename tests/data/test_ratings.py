@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -10,6 +12,8 @@ import mfrec
 from mfrec import Ratings
 from mfrec.data import repeats, synthetic
 from mfrec.data.blocks import Plan
+from mfrec.data.coo import Coo
+from mfrec.data.record import Columns
 from tests.helpers import ratings_of, triplets
 
 EXPECTED = [("7", "-1", 5), ("8", "-1", 1.5)]
@@ -140,7 +144,7 @@ def test_summary_is_exact_far_from_zero():
 def test_blocks_hold_each_rating_once_and_are_balanced(sample, order, bands):
     coo = sample[0]._store
     blocks = coo.blocks(Plan(bands, order, 0, 2))
-    found = np.concatenate([np.column_stack(blocks.triplets(*cell)) for cell in blocks.cells()])
+    found = np.concatenate([np.column_stack([*blocks.columns(*cell).arrays().values()]) for cell in blocks.cells()])
     np.testing.assert_array_equal(
         found[np.lexsort(found.T)], (rows := np.c_[coo.user, coo.item, coo.value])[np.lexsort(rows.T)]
     )
@@ -165,3 +169,17 @@ def test_many_integer_ids_take_a_shortcut_to_the_same_result(dtype, low, repeats
     quick = mfrec.Ratings.from_arrays(user, item, values)
     plain = mfrec.Ratings.from_arrays(*([str(int(n)) for n in side] for side in (user, item)), values)
     assert quick._store.fingerprint == plain._store.fingerprint and quick.describe()["duplicates"] == repeats
+
+
+@pytest.mark.parametrize("optional", [(), ("weight",), ("time",), ("weight", "time")], ids=str)
+@pytest.mark.parametrize("order", ["users", "shuffled"])
+def test_optional_columns_stay_with_their_ratings_and_take_room_only_if_asked_for(small, optional, order):
+    plain = small._store.columns
+    key = plain.user * 1000 + plain.item
+    columns = replace(plain, weight=key.astype(np.float32), time=key + 1e12)
+    blocks = Coo(columns, small._store.ids).split(0.1, 0, "time")[0].blocks(Plan(2, order, 0, 2, optional))
+    assert blocks.ratings.itemsize == 12 + 4 * ("weight" in optional) + 8 * ("time" in optional)
+    found = Columns.concatenate([blocks.columns(*cell) for cell in blocks.cells()])
+    assert found.optional == optional and len(found) == 5400
+    for name in optional:
+        np.testing.assert_array_equal(getattr(found, name) % 1e12, found.user * 1000 + found.item)

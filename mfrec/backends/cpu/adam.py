@@ -8,7 +8,7 @@ import numpy as np
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.sgd import AHEAD, Step, Variant, advance
 from mfrec.backends.cpu.tables import Band, prefetch, read, write
-from mfrec.backends.cpu.terms import loss_terms, source_hash
+from mfrec.backends.cpu.terms import loss_terms, source_hash, weight_of
 from mfrec.runtime.jit import below, inline, kernel
 
 f32 = np.float32
@@ -68,8 +68,8 @@ def adam_kernel(variant: Variant) -> Any:
             p, q = read(users, u, storage, width), read(items, i, storage, width)
             prediction = users.state[u].bias + items.state[i].bias + simd.dot(p, q)
             term, error = loss_terms(loss_name, (ratings[n].value - step.mean) * step.per_unit, prediction)
-            loss += term
-            error = max(min(error, step.limit), -step.limit)
+            loss += weight_of(ratings[n]) * term
+            error = weight_of(ratings[n]) * max(min(error, step.limit), -step.limit)
             advance(users.state[u], error, step)
             advance(items.state[i], error, step)
             noise = below(step.noise + n, 2**32 - 1) if stochastic else 0

@@ -9,7 +9,7 @@ from mfrec.backends.base import MIXED
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.simd import LANES
 from mfrec.backends.cpu.tables import Band, Place, locate, prefetch, read, read_piece, write_piece
-from mfrec.backends.cpu.terms import loss_terms, source_hash
+from mfrec.backends.cpu.terms import loss_terms, source_hash, weight_of
 from mfrec.runtime.jit import helper, inline, kernel
 
 f32 = np.float32
@@ -145,9 +145,10 @@ def sgd_kernel(variant: Variant) -> Any:
             next_item = locate(items, after.item, storage, width)
             biases = users.state[u].bias + items.state[i].bias if per_row else f32(0)
             term, error = loss_terms(loss_name, (now.value - step.mean) * step.per_unit, biases + scale * score)
-            recent += term
+            recent += weight_of(now) * term
             if clipped:
                 error = max(min(error, step.limit), -step.limit)
+            error *= weight_of(now)
             keep_p, gain_p = _coefficients(users.state[u], error, step, per_row)
             keep_q, gain_q = _coefficients(items.state[i], error, step, per_row)
             if storage == MIXED and step.sample:

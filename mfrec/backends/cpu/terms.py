@@ -37,3 +37,13 @@ def _compile_terms(loss, rating, prediction):  # type: ignore[no-untyped-def]  #
         return np.float32(value), np.float32(coefficient)
 
     return in_float32
+
+
+def weight_of(rating: Any) -> Any:
+    """In a kernel: a packed rating's weight. If its dtype has none this is the constant 1, and so costs nothing."""
+    raise NotImplementedError("only kernels can call this")
+
+
+@overload(weight_of, jit_options={"forceinline": True, "_nrt": False})
+def _compile_weight(rating):  # type: ignore[no-untyped-def]
+    return (lambda rating: rating.weight) if "weight" in rating.fields else (lambda rating: np.float32(1))

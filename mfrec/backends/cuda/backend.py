@@ -22,10 +22,11 @@ from mfrec.backends.base import (
 )
 from mfrec.backends.cuda import budget, device, kernel, races
 from mfrec.backends.cuda.arrays import TorchArrays
-from mfrec.backends.cuda.feed import Feed, Ratings, Uploader
+from mfrec.backends.cuda.feed import Feed, Uploader
 from mfrec.backends.cuda.pieces import pieces_to_score, pieces_to_train
 from mfrec.backends.cuda.table import Table
 from mfrec.config import IMPLICIT, Config
+from mfrec.data.record import Columns
 from mfrec.data.store import Store
 from mfrec.errors import MfrecError
 from mfrec.runtime.threads import cut
@@ -82,22 +83,23 @@ class CudaBackend:
         self.tables: list[Table] = []
         self._watched: dict[str, Feed] = {}
 
-    def _arrange(self, number: int, piece: Ratings) -> Ratings:
+    def _arrange(self, number: int, piece: Columns) -> Columns:
         """Shuffled, or by user and shuffled within each. Chunks are taken in a new order every epoch."""
         order = self.arrays.permutation(len(piece.user), [self.job.config.seed, 1, number])
         if self.job.config.order == "users":
             order = order.index_select(0, piece.user.index_select(0, order).argsort(stable=True))
-        return Ratings(*(column.index_select(0, order) for column in piece))
+        return piece.map(lambda column: column.index_select(0, order))
 
     @_allocating
     def sums(self, side: int, other: torch.Tensor, weight: float) -> torch.Tensor:
         total, scale = self.arrays.zeros((len(self.job.counts[side]), other.shape[1]), torch.float32), self.job.scale
         for piece in self.ratings:
+            indices = piece.user, piece.item
             for rows in cut(len(piece.value), budget.GATHER // other.shape[1]):
-                terms = other.index_select(0, piece[1 - side][rows])
+                terms = other.index_select(0, indices[1 - side][rows])
                 if weight:
                     terms.add_(piece.value[rows, None] - scale.mean, alpha=weight / scale.unit)
-                total.index_add_(0, piece[side][rows], terms)
+                total.index_add_(0, indices[side][rows], terms)
         return total
 
     @_allocating
@@ -114,7 +116,7 @@ class CudaBackend:
         """The number of programs for a piece of this size."""
         return races.ratings_in_flight(ratings, self._rated_items, self._most_programs)
 
-    def _launch(self, epoch: Epoch, number: int, piece: Ratings, sums: list[torch.Tensor]) -> torch.Tensor:
+    def _launch(self, epoch: Epoch, number: int, piece: Columns, sums: list[torch.Tensor]) -> torch.Tensor:
         """Train on one piece. Returns its loss, and does not wait for it."""
         config, scale, count = self.job.config, self.job.scale, len(piece.value)
         random, bias_step = np.random.default_rng([config.seed, 4, epoch.number, number]), BIAS_STEP * config.biases
@@ -123,7 +125,7 @@ class CudaBackend:
         losses = self.arrays.zeros(len(order), torch.float32)
         step = epoch.lr, 1 - min(epoch.lr * config.reg, 1.0), bias_step, min(error_limit(config, scale), 1e30)
         arguments = {
-            "ratings": tuple(piece),
+            "ratings": (piece.user, piece.item, piece.value),
             "users": self.tables[0].pointers(),
             "items": self.tables[1].pointers(),
             "outputs": (losses, *sums),
@@ -170,18 +172,18 @@ class CudaBackend:
     def watch(self, name: str, ratings: Store) -> None:
         room = self._budget.resident - sum(feed.resident_ratings for feed in (self.ratings, *self._watched.values()))
         pieces = pieces_to_score(ratings, self._budget.piece, self.job.config.threads)
-        self._watched[name] = Feed(self._uploader, pieces, room, lambda _, piece: Ratings(*map(torch.clone, piece)))
+        self._watched[name] = Feed(self._uploader, pieces, room, lambda _, piece: piece.map(torch.clone))
 
     @_allocating
     def score(self, name: str) -> float:
         (users, items), scale, total = self.tables, self.job.scale, self.arrays.zeros((), torch.float64)
-        for user, item, value in self._watched[name]:
-            for rows in cut(len(value), budget.GATHER // users.width):
-                u, i = user[rows], item[rows]
+        for piece in self._watched[name]:
+            for rows in cut(len(piece), budget.GATHER // users.width):
+                u, i = piece.user[rows], piece.item[rows]
                 score = (users.gather(u) * items.gather(i)).sum(1) + users.column("bias")[u] + items.column("bias")[i]
                 # Adding 0 * score keeps an infinity, which clipping would turn into a rating.
                 prediction = (scale.mean + scale.unit * score.double()).clamp(scale.low, scale.high) + 0 * score
-                total += (prediction - value[rows]).square().sum()
+                total += (prediction - piece.value[rows]).square().sum()
         return float(total)
 
     def factor_bytes(self) -> int:

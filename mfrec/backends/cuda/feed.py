@@ -7,20 +7,14 @@ import numpy as np
 import torch
 
 from mfrec.backends.cuda.pieces import Piece, Segment, size_of
-from mfrec.data.store import Triplets
+from mfrec.data.record import Columns
 from mfrec.runtime.threads import cut, parallel
 
 STAGED_SEGMENTS = 16  # the most segments that threads write side by side, and that one copy then takes
 
 
-class Ratings(NamedTuple):
-    user: torch.Tensor  # int32
-    item: torch.Tensor
-    value: torch.Tensor  # float32
-
-
 class _Buffer(NamedTuple):
-    ratings: Ratings
+    ratings: Columns
     released: Any  # an event that passes once the buffer's last reader is done with it
 
 
@@ -38,34 +32,34 @@ class Uploader:
         self._pinned: list[_Buffer] = []
 
     def _buffer(self, size: int, **placement: Any) -> _Buffer:
-        columns = (torch.empty(size, dtype=dtype, **placement) for dtype in (torch.int32, torch.int32, torch.float32))
-        return _Buffer(Ratings(*columns), self._streams.Event())
+        columns = Columns.empty(0).map(lambda own: torch.empty(size, dtype=getattr(torch, own.dtype.name), **placement))
+        return _Buffer(columns, self._streams.Event())
 
     def _next_pinned(self, size: int) -> _Buffer:
         """The pinned buffer that was used longest ago, once its copy has ended."""
         buffer = self._pinned.pop(0) if len(self._pinned) == 2 else None
         if buffer:
             buffer.released.synchronize()
-        if not buffer or len(buffer.ratings.user) < size:
+        if not buffer or len(buffer.ratings) < size:
             buffer = self._buffer(size, device="cpu", pin_memory=self._device.type == "cuda")
         self._pinned.append(buffer)
         return buffer
 
-    def _send(self, segments: list[Segment], target: Ratings, start: int) -> None:
+    def _send(self, segments: list[Segment], target: Columns, start: int) -> None:
         edges = np.cumsum([0, *(segment.size for segment in segments)]).tolist()
         pinned = self._next_pinned(edges[-1])
-        columns = [column.numpy() for column in pinned.ratings]
+        columns = pinned.ratings.map(torch.Tensor.numpy)
 
         def write(n: int) -> None:
-            segments[n].write(Triplets(*(column[edges[n] : edges[n + 1]] for column in columns)))
+            segments[n].write(columns[edges[n] : edges[n + 1]])
 
         parallel(write, range(len(segments)), self._threads)
         with self._streams.stream(self._copies):
-            for column, source in zip(target, pinned.ratings, strict=True):
-                column[start : start + edges[-1]].copy_(source[: edges[-1]], non_blocking=True)
+            for name, source in pinned.ratings[: edges[-1]].arrays().items():
+                getattr(target, name)[start : start + edges[-1]].copy_(source, non_blocking=True)
         pinned.released.record(self._copies)
 
-    def upload(self, pieces: list[Piece]) -> Iterator[Ratings]:
+    def upload(self, pieces: list[Piece]) -> Iterator[Columns]:
         """Each piece in turn. The caller must have launched all its work on one before it asks for the next."""
         compute = self._streams.current_stream(self._device)
         buffers = [self._buffer(max(map(size_of, pieces)), device=self._device) for _ in pieces[:2]]
@@ -80,7 +74,7 @@ class Uploader:
                     size += size_of(piece[group])
             finally:  # also after an interrupt, since the buffer's memory is then free for other kernels
                 compute.wait_stream(self._copies)
-            yield Ratings(*(column[:size] for column in buffer.ratings))
+            yield buffer.ratings[:size]
             buffer.released.record(compute)
 
 
@@ -91,7 +85,7 @@ class Feed:
     """
 
     def __init__(
-        self, uploader: Uploader, pieces: list[Piece], room: int, arrange: Callable[[int, Ratings], Ratings]
+        self, uploader: Uploader, pieces: list[Piece], room: int, arrange: Callable[[int, Columns], Columns]
     ) -> None:
         self._uploader, self._pieces, self._arrange = uploader, pieces, arrange
         self.sizes = [size_of(piece) for piece in pieces]
@@ -99,12 +93,12 @@ class Feed:
         self._resident = [arrange(n, ratings) for n, ratings in enumerate(uploader.upload(pieces[:fitting]))]
         self.resident_ratings = sum(self.sizes[:fitting])
 
-    def __iter__(self) -> Iterator[Ratings]:
+    def __iter__(self) -> Iterator[Columns]:
         """All ratings, in any order."""
         yield from self._resident
         yield from self._uploader.upload(self._pieces[len(self._resident) :])
 
-    def arranged(self, numbers: list[int]) -> Iterator[tuple[int, Ratings]]:
+    def arranged(self, numbers: list[int]) -> Iterator[tuple[int, Columns]]:
         """These pieces, in this order."""
         streamed = self._uploader.upload([self._pieces[n] for n in numbers if n >= len(self._resident)])
         for n in numbers:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from mfrec.data import sorting
 from mfrec.data.blocks import MOST_BANDS, Blocks, Plan
 from mfrec.data.coo import Coo
-from mfrec.data.store import Store, Triplets
+from mfrec.data.record import Columns
+from mfrec.data.store import Store
 from mfrec.runtime.threads import cut
 
 SEGMENT = 1 << 18  # the most ratings in a segment
@@ -15,7 +16,7 @@ SEGMENT = 1 << 18  # the most ratings in a segment
 
 class Segment(NamedTuple):
     size: int
-    write: Callable[[Triplets], None]  # puts the ratings, with dense indices, into arrays of that size
+    write: Callable[[Columns], None]  # puts the ratings, with dense indices, into arrays of that size
 
 
 Piece = list[Segment]
@@ -25,15 +26,15 @@ def size_of(piece: Piece) -> int:
     return sum(segment.size for segment in piece)
 
 
-def _segments(rows: slice, write: Callable[[slice, Triplets], None]) -> Piece:
+def _segments(rows: slice, write: Callable[[slice, Columns], None]) -> Piece:
     parts = [slice(rows.start + part.start, rows.start + part.stop) for part in cut(rows.stop - rows.start, SEGMENT)]
     return [Segment(part.stop - part.start, functools.partial(write, part)) for part in parts]
 
 
 def _in_file_order(coo: Coo, most: int) -> list[Piece]:
-    def write(rows: slice, target: Triplets) -> None:
-        for column, source in zip(target, (coo.user, coo.item, coo.value), strict=True):
-            column[:] = source[rows]
+    def write(rows: slice, target: Columns) -> None:
+        for name, column in target.arrays().items():
+            column[:] = getattr(coo.columns, name)[rows]
 
     return [_segments(rows, write) for rows in cut(len(coo), most)]
 
@@ -43,8 +44,10 @@ def _by_user_band(blocks: Blocks, most: int, threads: int) -> list[Piece]:
     # Reading a block of a split folder selects its ratings anew, so the segments of one block share the result.
     block = functools.lru_cache(threads)(blocks.block)
 
-    def write(a: int, b: int, rows: slice, target: Triplets) -> None:
-        sorting.to_dense(block(a, b)[rows], blocks.sides[0][a], blocks.sides[1][b], *target)
+    def write(a: int, b: int, rows: slice, target: Columns) -> None:
+        sorting.to_dense(
+            block(a, b)[rows], blocks.sides[0][a], blocks.sides[1][b], target.user, target.item, target.value
+        )
 
     pieces: list[Piece] = [[]]
     for a, sizes in enumerate(blocks.sizes):

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from mfrec.config import Reading
 from mfrec.data.batch import Batch
-from mfrec.data.columns import Columns, Need
+from mfrec.data.columns import ColumnFinder, Need
 from mfrec.data.readers import published, typed
 from mfrec.data.readers.delimited import parse_delimited
 from mfrec.data.readers.layout import find_layout
@@ -47,7 +47,7 @@ def list_files(paths: Paths) -> list[str]:
 
 def read_batches(paths: Paths, reading: Reading, need: Need, times: bool, threads: int) -> Iterator[Batch]:
     """All rows of the files in order; '-' is standard input. Without `times`, text timestamps are not parsed."""
-    columns = Columns(reading.columns, need)
+    columns = ColumnFinder(reading.columns, need)
     for path in (files := list_files(paths)):
         name = "standard input" if path == "-" else path
         try:
@@ -65,7 +65,7 @@ def _kind(stream: Any, signatures: dict[bytes, str]) -> str | None:
 
 
 def _read_stream(
-    stream: Any, name: str, reading: Reading, columns: Columns, times: bool, threads: int
+    stream: Any, name: str, reading: Reading, columns: ColumnFinder, times: bool, threads: int
 ) -> Iterator[Batch]:
     seekable = stream.seekable()
     if compression := _kind(stream, _COMPRESSIONS):
@@ -96,7 +96,7 @@ def _read_stream(
     rows = 0
     while group := list(islice(chunks, min(2 * threads, 16))):
         for batch in parallel(parse, group, threads):
-            rows += len(batch.value)
+            rows += len(batch.columns)
             yield batch
     if declared is not None and rows != declared:
         raise InputError(

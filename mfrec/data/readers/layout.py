@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from mfrec.data.columns import Columns, Need, Roles
+from mfrec.data.columns import ColumnFinder, Need, Roles
 from mfrec.data.readers.text import MAX_LINE, Chunk
 from mfrec.errors import InputError, warn
 
@@ -68,7 +68,7 @@ def _separators(option: str | None, first_line: str) -> tuple[str, ...]:
     return (hint[1],) if hint else SEPARATORS
 
 
-def _header_at(rows: list[Record], columns: Columns) -> int | None:
+def _header_at(rows: list[Record], columns: ColumnFinder) -> int | None:
     """Only titles may stand above a header, and a row with a number among three fields is no title."""
     for n, row in enumerate(rows):
         if columns.is_header(row.fields) and not any(map(_is_number, row.fields[2:3])):
@@ -80,7 +80,7 @@ def _header_at(rows: list[Record], columns: Columns) -> int | None:
     return None
 
 
-def find_layout(chunk: Chunk, sep_option: str | None, columns: Columns) -> Layout:
+def find_layout(chunk: Chunk, sep_option: str | None, columns: ColumnFinder) -> Layout:
     head = "\n".join(chunk.text.split("\n", 20 * _SAMPLE_ROWS)[:-1]) + "\n"
     rating_at = columns.positions.get("rating", 2)
 
@@ -113,7 +113,7 @@ def find_layout(chunk: Chunk, sep_option: str | None, columns: Columns) -> Layou
         width = max(width, len(first.fields)) if width < 3 else width
         return Layout(sep, width, _bare_roles(data, width, columns, where), chunk.line + first.line)
     roles = columns.in_header(first.fields, where)
-    usual = Columns(None, columns.need)
+    usual = ColumnFinder(None, columns.need)
     if columns.positions and usual.is_header(first.fields) and usual.disagrees(first.fields, roles):
         warn(f"{where}: --columns goes by position, and the header ({', '.join(first.fields)}) says otherwise.")
     # Rows may differ from the header only by empty fields at the end.
@@ -132,7 +132,7 @@ def _count_titles(rows: list[Record]) -> int:
     return 0
 
 
-def _bare_roles(rows: list[Record], width: int, columns: Columns, where: str) -> Roles:
+def _bare_roles(rows: list[Record], width: int, columns: ColumnFinder, where: str) -> Roles:
     if columns.positions or columns.names:
         return columns.by_position(width, where)
     filled = [n for n in range(width) if any(n < len(row.fields) and row.fields[n] for row in rows)]

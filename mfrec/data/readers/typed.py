@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from mfrec.data.batch import Batch, parse_batch
-from mfrec.data.columns import Columns
+from mfrec.data.columns import ColumnFinder
 from mfrec.data.readers.text import Chunk
 from mfrec.errors import InputError
 
@@ -29,7 +29,7 @@ def _objects(chunk: Chunk) -> Iterator[tuple[int, dict[str, Any]]]:
             yield line, value
 
 
-def json_keys(chunk: Chunk, columns: Columns) -> dict[str, str]:
+def json_keys(chunk: Chunk, columns: ColumnFinder) -> dict[str, str]:
     """The key of each role, from the first objects."""
     keys = list({key: None for _, value in islice(_objects(chunk), 100) for key in value})
     return {role: keys[n] for role, n in columns.in_header(keys, chunk.name).items()}
@@ -57,7 +57,7 @@ def parse_json(chunk: Chunk, keys: dict[str, str]) -> Batch:
     )
 
 
-def read_parquet(stream: Any, name: str, columns: Columns) -> Iterator[Batch]:
+def read_parquet(stream: Any, name: str, columns: ColumnFinder) -> Iterator[Batch]:
     from pyarrow import parquet
 
     file = parquet.ParquetFile(stream)
