@@ -87,8 +87,7 @@ def curve(loop):
     """(seconds, test RMSE) for each epoch of a whole run, after a start that compiles the kernels."""
     start = loop.export()
     next(loop.epochs())
-    loop.history = []
-    loop.backend.load(start)
+    loop.restart(start)
     return [(record["seconds"], record["test_rmse"]) for record in loop.epochs()]
 
 
@@ -126,8 +125,8 @@ def sweep_rows(train, test, settings, tiny):
     usual, chunk = backend.in_flight(len(train)), backend.chunk
     others = [(max(1, int(usual * share)), chunk) for share in (0.25, 0.5, 2)] + [(usual, 32), (usual, 512)]
     for in_flight, backend.chunk in [(usual, chunk)] + ([] if tiny else others):
-        backend.in_flight, loop.history = lambda _, count=in_flight: count, []
-        backend.load(start)
+        backend.in_flight = lambda _, count=in_flight: count
+        loop.restart(start)
         points = curve(loop)
         yield f"| {in_flight} | {backend.chunk} | {rate(train, points) / 1e9:.2f} | {points[-1][1]:.4f} |"
 

@@ -54,7 +54,7 @@ def rate_of(loop, epochs=3):
     """A function that trains some more epochs, and returns the million updates a second."""
 
     def rate():
-        loop.history = []
+        loop.restart()
         records = [record for _, record in zip(range(epochs), loop.epochs(), strict=False)]
         return len(loop.job.ratings) * epochs / sum(record["seconds"] for record in records) / 1e6
 

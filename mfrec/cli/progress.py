@@ -10,26 +10,28 @@ from mfrec.cli.output import note
 from mfrec.config import ADAPTIVE, Config, Run
 
 if TYPE_CHECKING:
-    from mfrec.training.trainer import Trainer
+    from mfrec.training.trainer import Overview, Trainer
 
 
 def follow(trainer: "Trainer", asked: Config, run: Run) -> None:
     """Run the epochs that are left."""
-    _introduce(trainer, asked, run)
+    from mfrec.training.trainer import overview
+
+    _introduce(trainer, overview(trainer), asked, run)
     with _telling_what_is_kept(run.checkpoint):
         _show_progress(trainer)
     if asked.patience:
-        note(f"Keeping epoch {trainer._loop.kept_epoch()}, which has the lowest validation RMSE.")
+        note(f"Keeping epoch {overview(trainer).kept_epoch}, which has the lowest validation RMSE.")
 
 
-def _introduce(trainer: "Trainer", asked: Config, run: Run) -> None:
-    backend, data = trainer._loop.backend, trainer._train.describe()
+def _introduce(trainer: "Trainer", facts: "Overview", asked: Config, run: Run) -> None:
+    data = facts.data
     repeats = f" ({data['duplicates']:,} repeats resolved)" if data["duplicates"] else ""
     chosen = " (chosen by --backend auto)" if asked.backend == "auto" else ""
     note(f"Training on {data['ratings']:,} ratings by {data['users']:,} users of {data['items']:,} items{repeats}.")
-    note(f"Backend: {backend.name}, {backend.device}{chosen}.")
+    note(f"Backend: {trainer.config['backend']}, {facts.device}{chosen}.")
     if asked.patience and run.validation is None:
-        note(f"--patience goes by {len(trainer._held['validation']):,} more ratings, set aside from the training ones.")
+        note(f"--patience goes by {facts.held_out['validation']:,} more ratings, set aside from the training ones.")
     if asked.reg is None and trainer.config["reg"] != asked.resolved().reg:
         note("A trial on a sample chose --reg {reg:g} --reg-count {reg_count:g}.".format(**trainer.config))
     if run.resume:

@@ -166,3 +166,8 @@ class Model:
 
 def load(path: PathLike) -> Model:
     return Model(*read_model(path))
+
+
+def weights_of(model: Model) -> Weights:
+    """For mfrec's own packages. It is no member of Model, whose members are a promise to users."""
+    return model._weights

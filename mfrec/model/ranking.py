@@ -15,10 +15,6 @@ from mfrec.objectives.losses import Loss
 POPULAR_POOL = 100  # an unknown user's list is drawn from at least this many of the most rated items
 
 
-def _nothing(count: int) -> Seen:
-    return Seen(np.zeros(count + 1, np.int64), np.empty(0, np.int32))
-
-
 class Ranker:
     def __init__(self, weights: Weights, loss: Loss) -> None:
         self.weights, self._loss = weights, loss
@@ -44,7 +40,9 @@ class Ranker:
         return indices
 
     def _seen(self, users: np.ndarray, options: Ranking) -> Seen:
-        return self.weights.seen.of(users) if self.weights.seen and not options.include_seen else _nothing(len(users))
+        return (
+            self.weights.seen.of(users) if self.weights.seen and not options.include_seen else Seen.nothing(len(users))
+        )
 
     def recommend(self, users: np.ndarray, options: Ranking, barriers: np.ndarray) -> Iterator[Lists]:
         """Lists with unclipped predictions as their scores. An unknown user gets the popular list."""

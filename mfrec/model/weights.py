@@ -11,7 +11,6 @@ import numpy as np
 
 from mfrec.data.ids import IdMap
 from mfrec.data.store import Store
-from mfrec.errors import warn
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.threads import cut, parallel
@@ -23,8 +22,8 @@ class Side(NamedTuple):
     biases: np.ndarray  # float32
     counts: np.ndarray  # int64: training ratings, at least one
 
-    def merged(self, rows: "Side") -> tuple["Side", np.ndarray]:
-        """A copy in which these rows replace ours or follow them, and the index that each of them got."""
+    def merged(self, rows: "Side") -> "Side":
+        """A copy in which these rows replace ours, or follow them."""
         ids, (places,) = self.ids.extended([rows.ids.names])
 
         def merge(old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -32,7 +31,7 @@ class Side(NamedTuple):
             result[: len(old)], result[places] = old, new
             return result
 
-        return Side(ids, *map(merge, self[1:], rows[1:])), places
+        return Side(ids, *map(merge, self[1:], rows[1:]))
 
 
 class Seen(NamedTuple):
@@ -72,6 +71,10 @@ class Seen(NamedTuple):
         return Seen(starts + new.starts, np.insert(self.items, np.repeat(starts[1:], np.diff(new.starts)), new.items))
 
     @classmethod
+    def nothing(cls, users: int) -> "Seen":
+        return cls(np.zeros(users + 1, np.int64), np.empty(0, np.int32))
+
+    @classmethod
     def from_pairs(cls, user: np.ndarray, item: np.ndarray, users: int) -> "Seen":
         return cls(np.r_[0, np.cumsum(np.bincount(user, minlength=users))], item[np.argsort(user, kind="stable")])
 
@@ -85,14 +88,6 @@ class Weights(NamedTuple):
     def indices(self, ratings: Store) -> tuple[np.ndarray, np.ndarray]:
         """Our index for each of these ratings' user indices, and item indices."""
         return self.users.ids.find(ratings.ids[0].names), self.items.ids.find(ratings.ids[1].names)
-
-    def check_scale(self, ratings: Store) -> None:
-        low, high, span = float(ratings.summary.low), float(ratings.summary.high), self.scale.high - self.scale.low
-        if low < self.scale.low - span / 2 or high > self.scale.high + span / 2:
-            warn(
-                f"These ratings run from {low:g} to {high:g}, but the model's from {self.scale.low:g} to "
-                f"{self.scale.high:g}. Are they on the same scale?"
-            )
 
     def warm(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
         return (user < len(self.users.ids)) & (item < len(self.items.ids))

@@ -37,6 +37,8 @@ class Loop:
     ) -> None:
         self.config, self.clock = config, clock
         self.history: list[Record] = []
+        self.epochs_done = 0
+        self.kept_epoch = 0  # the epoch, from 1, whose weights make the model
         self.best: State | None = None  # with patience, after the best epoch; it stays on the backend's device
         watched = watched if config.objective.predicts_ratings else {}
         self._sizes = {name: len(store) for name, store in watched.items()}
@@ -56,20 +58,33 @@ class Loop:
             self.backend.close()
             raise
 
+    def go_on_from(self, history: list[Record], policy: dict[str, np.ndarray], best: State | None) -> None:
+        """Take over the progress of an earlier run, whose last state the backend has been given."""
+        self.policy.memory, self.best = policy, best
+        for record in history:
+            self._take_in(record)
+
+    def restart(self, state: State | None = None) -> None:
+        """Count epochs from 0 again: from this state, or else from the present one."""
+        if state:
+            self.backend.load(state)
+        self.history, self.epochs_done, self.kept_epoch, self.best = [], 0, 0, None
+
     def epochs(self) -> Iterator[Record]:
         patience = self.config.patience or math.inf
-        while len(self.history) < self.config.epochs and len(self.history) - self.kept_epoch() < patience:
-            self.history.append(self._run_epoch(len(self.history)))
-            if self.config.patience and self.kept_epoch() == len(self.history):
+        while self.epochs_done < self.config.epochs and self.epochs_done - self.kept_epoch < patience:
+            self._take_in(record := self._run_epoch(self.epochs_done))
+            if self.config.patience and self.kept_epoch == self.epochs_done:
                 self.best = None  # so that two copies are never held
                 self.best = self._snapshot()
-            yield self.history[-1]
+            yield record
 
-    def kept_epoch(self) -> int:
-        """The epoch, from 1, whose weights make the model."""
-        if self.config.patience and self.history:
-            return min(self.history, key=lambda record: record["validation_rmse"])["epoch"]
-        return len(self.history)
+    def _take_in(self, record: Record) -> None:
+        kept = self.history[self.kept_epoch - 1] if self.config.patience and self.kept_epoch else None
+        self.history.append(record)
+        self.epochs_done += 1
+        if kept is None or record["validation_rmse"] < kept["validation_rmse"]:
+            self.kept_epoch = self.epochs_done
 
     def kept_state(self) -> State:
         """A copy in NumPy arrays, which the caller may use up."""
@@ -122,7 +137,7 @@ class Loop:
         """A copy of the backend's state, on its device. An overflow in a row's last update shows only here."""
         state = self.backend.export()
         finite = all(self.backend.arrays.all_finite(array) for rows in state for array in (rows.factors, rows.bias))
-        self._check(finite, len(self.history))
+        self._check(finite, self.epochs_done)
         return state
 
     def export(self) -> State:

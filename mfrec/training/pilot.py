@@ -63,8 +63,7 @@ def penalty_multiple(ratings: Store, asked: Config) -> float:
     def error(multiple: float) -> float:
         for rows, counts in zip(start, loop.job.counts, strict=True):
             rows.reg[:] = _scaled(short, asked, multiple).penalties(counts)
-        loop.backend.load(start)
-        loop.history = []
+        loop.restart(start)
         for _ in loop.epochs():
             pass
         return math.sqrt(loop.backend.score("held"))

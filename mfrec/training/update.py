@@ -4,86 +4,94 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.backends import check_runnable
 from mfrec.backends.base import Backend, Job, State
-from mfrec.config import UPDATE_SETTINGS, Config, Reading, sort_settings
+from mfrec.config import UPDATE_SETTINGS, Config, Reading
 from mfrec.data.coo import in_memory
-from mfrec.data.ratings import Ratings, need_for, open_store
+from mfrec.data.ratings import Ratings
 from mfrec.data.readers import Paths
+from mfrec.data.store import Store
 from mfrec.errors import InputError, suggest
-from mfrec.model.model import Model, load
-from mfrec.model.weights import Side, Weights
+from mfrec.model.addition import Addition
+from mfrec.model.model import Model, load, weights_of
+from mfrec.model.weights import Weights
 from mfrec.runtime.files import PathLike
-from mfrec.runtime.host import cpu_count
 from mfrec.training.biases import initial_biases
-from mfrec.training.clock import Clock
-from mfrec.training.finish import to_weights
 from mfrec.training.initial import random_rows
 from mfrec.training.loop import Loop
-from mfrec.training.memory import check_fits
+from mfrec.training.trainer import Trainer, finished
 
-# A row's old ratings hold it in place: its pace is (INERTIA * their count)^2, so its step falls as 1 / count.
+# A row's old ratings hold it in place. They count as (INERTIA * their number)^2 updates in every epoch, so that the
+# row's step falls as 1 / that number.
 INERTIA = 2.0
+
+
+def _settings_for(model: Model) -> dict[str, Any]:
+    """The model's own settings, as far as they suit a short run on a few rows."""
+    config = Config(**model.config)
+    return model.config | {
+        "epochs": -(-config.epochs // 2),  # most rows start trained, and more epochs gain next to nothing
+        "optimizer": "rowwise",
+        "lr": config.lr if config.optimizer == "rowwise" else None,
+        "implicit": False,  # a new item has no fixed factors, so it learns them all
+        "precision": "fp16" if model.item_factors.dtype == np.float16 else "fp32",
+        "backend": "cpu",
+        "keep_seen": False,  # the new pairs are added to the model's own lists
+        **dict.fromkeys(("rounding", "patience", "threads", "workers", "address")),
+    }
+
+
+class _Updater(Trainer):
+    """A run on the new ratings that starts from the model's rows, and ends by putting them back."""
+
+    def __init__(self, old: Model, ratings: Ratings | Paths, settings: dict[str, Any]) -> None:
+        self._old = old
+        super().__init__(ratings, **_settings_for(old) | settings)
+
+    def _read(self, ratings: Ratings | Paths, reading: Reading, threads: int) -> tuple[Store, dict[str, Store]]:
+        return in_memory(super()._read(ratings, reading, threads)[0]), {}
+
+    def _begin(self, asked: Config) -> Loop:
+        self._addition = addition = Addition(weights_of(self._old), self._train)
+        old, new = addition.weights, addition.ratings
+        self._unseen = ~old.seen.holds(*addition.pairs()) if old.seen else np.ones(len(new), bool)
+        # For each row of the run, the spare one included: its ratings so far, and with the unseen pairs added.
+        self._old_counts, self._counts = [], []
+        for side, known, rows in zip((old.users, old.items), addition.known, (new.user, new.item), strict=True):
+            self._old_counts.append(counts := np.append(np.append(side.counts, 0)[known], 0))
+            self._counts.append(counts + np.bincount(rows[self._unseen], minlength=len(counts)))
+        scale = old.scale._replace(low=min(old.scale.low, new.summary.low), high=max(old.scale.high, new.summary.high))
+        return Loop(new, asked.resolved(), {}, self._clock, self._warm_start, scale)
+
+    def _warm_start(self, backend: Backend, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
+        config, old = job.config, self._addition.weights
+        users, items = (random_rows(backend.arrays, job.counts[n], wide[n], config, n) for n in (0, 1))
+        for n, (rows, side) in enumerate(((users, old.users), (items, old.items))):
+            trained = np.flatnonzero(self._old_counts[n])
+            rows.factors[trained] = side.factors[self._addition.known[n][trained]]
+            rows.bias[trained] = side.biases[self._addition.known[n][trained]] / old.scale.unit
+            rows.prior[:] = rows.bias
+            rows.pace[:] += (INERTIA * self._old_counts[n]) ** 2
+            rows.reg[:] = config.penalties(self._counts[n])
+        if config.biases and config.objective.predicts_ratings:
+            initial_biases(backend, job.counts, (users, items), 2, (self._old_counts[0] == 0, self._old_counts[1] == 0))
+        return users, items
+
+    def _finish(self, weights: Weights) -> Model:
+        users, items = (
+            side._replace(counts=counts[in_run > 0])
+            for side, counts, in_run in zip(weights[:2], self._counts, self._loop.job.counts, strict=True)
+        )
+        merged = self._addition.merged((users, items), self._addition.weights.seen, self._unseen)
+        history = self._old.history + [record | {"update": True} for record in self.history]
+        return Model(merged._replace(scale=weights.scale), self._old.config, history)
 
 
 def update(model: Model | PathLike, ratings: Ratings | Paths, **settings: Any) -> Model:
     """A new model that also knows these ratings. Settings: epochs, lr, seed, threads, deterministic, and of reading."""
     model = model if isinstance(model, Model) else load(model)
-    old = model._weights
     known = [*UPDATE_SETTINGS, *vars(Reading())]
     for key in settings.keys() - known:
         raise InputError(f"update takes no setting {key!r}. {suggest(key, known)}")
-    half = old.items.factors.dtype == np.float16
-    fixed = {"precision": "fp16" if half else "fp32", "rounding": None, "backend": "cpu", "threads": cpu_count()}
-    fixed |= {"optimizer": "rowwise", "keep_seen": False, "patience": None, "workers": None, "address": None}
-    fixed["implicit"] = False  # a new item has no fixed factors, so it learns them all
-    fixed |= {"lr": None} if model.config["optimizer"] != "rowwise" else {}
-    fixed["epochs"] = -(-model.config["epochs"] // 2)  # most rows start trained, and more epochs gain next to nothing
     given = {key: value for key, value in settings.items() if value is not None}
-    config, reading = sort_settings(model.config | fixed | given, Config, Reading)
-    config = config.resolved()
-    check_runnable(config)
-    coo = in_memory(open_store(ratings, reading, need_for(config.loss), threads=config.threads))
-    check_fits(coo, config)
-    old.check_scale(coo)
-    indices = old.indices(coo)
-    user, item = indices[0][coo.user], indices[1][coo.item]
-    fresh = ~old.seen.holds(user, item) if old.seen else np.ones(len(coo), bool)
-    before = [np.append(side.counts, 0)[np.append(index, -1)] for side, index in zip(old[:2], indices, strict=True)]
-    totals = [
-        count + np.bincount(own[fresh], minlength=len(count))
-        for count, own in zip(before, (coo.user, coo.item), strict=True)
-    ]
-
-    def start(backend: Backend, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
-        users, items = (random_rows(backend.arrays, job.counts[n], wide[n], config, n) for n in (0, 1))
-        state = users, items
-        for rows, side, index, count, total in zip(state, old[:2], indices, before, totals, strict=True):
-            trained = np.flatnonzero(count)
-            rows.factors[trained] = side.factors[index[trained]]
-            rows.bias[trained] = side.biases[index[trained]] / old.scale.unit
-            rows.prior[:] = rows.bias
-            rows.pace[:] += (INERTIA * count) ** 2
-            rows.reg[:] = config.penalties(total)
-        if config.biases and config.objective.predicts_ratings:
-            initial_biases(backend, job.counts, state, 2, (before[0] == 0, before[1] == 0))
-        return state
-
-    scale = old.scale._replace(low=min(old.scale.low, coo.summary.low), high=max(old.scale.high, coo.summary.high))
-    loop = Loop(coo, config, {}, Clock(), start, scale)
-    history = [record | {"update": True} for record in loop.epochs()]
-    new = to_weights(loop.export(), loop.job)
-    loop.backend.close()
-
-    def merge(side: int) -> tuple[Side, np.ndarray]:
-        present = np.flatnonzero(loop.job.counts[side])
-        merged, places = (old.users, old.items)[side].merged(
-            (new.users, new.items)[side]._replace(counts=totals[side][present])
-        )
-        index = np.zeros(len(coo.ids[side]), np.int32)
-        index[present] = places
-        return merged, index
-
-    (users, user_index), (items, item_index) = merge(0), merge(1)
-    seen = old.seen and old.seen.plus(user_index[coo.user[fresh]], item_index[coo.item[fresh]], len(users.ids))
-    return Model(Weights(users, items, scale, seen), model.config, model.history + history)
+    with finished(_Updater(model, ratings, given)) as updater:
+        return updater.model()

@@ -1,0 +1,45 @@
+"""Ratings that arrive after training. `update` and fold-in each fit rows to them, and merge those into the model."""
+
+import numpy as np
+
+from mfrec.data.coo import in_memory
+from mfrec.data.store import Store
+from mfrec.errors import warn
+from mfrec.model.weights import Seen, Side, Weights
+
+
+class Addition:
+    """New ratings beside a model. They keep their own dense indices; `known` gives the model's index for each."""
+
+    def __init__(self, weights: Weights, ratings: Store) -> None:
+        self.weights, self.ratings = weights, in_memory(ratings)
+        self.known = weights.indices(ratings)
+        self._check_scale()
+
+    def _check_scale(self) -> None:
+        low, high, scale = float(self.ratings.value.min()), float(self.ratings.value.max()), self.weights.scale
+        margin = (scale.high - scale.low) / 2
+        if low < scale.low - margin or high > scale.high + margin:
+            warn(
+                f"These ratings run from {low:g} to {high:g}, but the model's from {scale.low:g} to {scale.high:g}. "
+                "Are they on the same scale?"
+            )
+
+    def pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The model's index for each rating's user and item."""
+        return self.known[0][self.ratings.user], self.known[1][self.ratings.item]
+
+    def merged(self, fitted: tuple[Side, Side | None], seen: Seen | None, now_seen: np.ndarray) -> Weights:
+        """The model with the fitted rows in place of its own, or after them.
+
+        Its users have then seen the items in `seen`, and those of the ratings that the mask `now_seen` picks.
+        """
+        old = self.weights
+        merged = old._replace(
+            users=old.users.merged(fitted[0]), items=old.items.merged(fitted[1]) if fitted[1] else old.items
+        )
+        if seen is None:
+            return merged._replace(seen=None)
+        users, items = merged.indices(self.ratings)
+        added = self.ratings.columns[now_seen]
+        return merged._replace(seen=seen.plus(users[added.user], items[added.item], len(merged.users.ids)))
