@@ -26,9 +26,9 @@ sys.path.insert(0, str(ROOT))
 import mfrec  # noqa: E402
 from mfrec.backends.cuda import budget  # noqa: E402
 from mfrec.config import Config  # noqa: E402
-from mfrec.data.coo import Coo  # noqa: E402
-from mfrec.data.ids import IdMap, encode  # noqa: E402
-from mfrec.data.record import Columns  # noqa: E402
+from mfrec.data.hold.coo import Coo  # noqa: E402
+from mfrec.data.hold.ids import IdMap, encode  # noqa: E402
+from mfrec.data.hold.record import Columns  # noqa: E402
 from mfrec.data.synthetic import RANK, SHAPES, Shape, item_chances  # noqa: E402
 from mfrec.training.clock import Clock  # noqa: E402
 from mfrec.training.loop import Loop  # noqa: E402

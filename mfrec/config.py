@@ -13,6 +13,8 @@ from mfrec.objectives.losses import LOSSES, Loss
 from mfrec.objectives.optimizers import OPTIMIZERS, USUAL_EPOCHS, Optimizer
 
 MAX_FACTORS = 1024
+MOST_BANDS = 1024  # of users, and of items
+DEFAULT_HOLDOUT = 0.1
 IMPLICIT = 16  # item factors that --implicit sets: one vector of the CPU kernels
 ADAPTIVE = ("switch", "mascot")
 UPDATE_SETTINGS = ("epochs", "lr", "seed", "threads", "deterministic")

@@ -12,7 +12,7 @@ import pytest
 
 import mfrec
 from mfrec.config import Config
-from mfrec.data.ids import IdMap, encode
+from mfrec.data.hold.ids import IdMap, encode
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.yamlfile import read_yaml

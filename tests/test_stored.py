@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mfrec
-from mfrec.data.prepared import PREPARED
+from mfrec.data.disk.prepared import PREPARED
 from mfrec.model.file import MODEL
 from mfrec.training.checkpoint import CHECKPOINT
 from tests.helpers import ROOT, triplets

@@ -4,8 +4,8 @@ import os
 import tempfile
 
 from benchmarks.common import MFREC, THREADS, open_loop, race, rate_of, table, watch
-from mfrec.data.coo import in_memory
-from mfrec.data.prepared import open_prepared
+from mfrec.data.disk.prepared import open_prepared
+from mfrec.data.hold.coo import in_memory
 
 
 def run():

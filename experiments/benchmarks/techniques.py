@@ -11,7 +11,7 @@ from mfrec.backends.base import Outcome
 from mfrec.backends.cpu import backend
 from mfrec.backends.cpu.schedule import Turn
 from mfrec.config import IMPLICIT
-from mfrec.data.blocks import Bands
+from mfrec.data.hold.blocks import Bands
 from mfrec.runtime.threads import parallel, share_out
 
 
@@ -56,8 +56,8 @@ LOOPS = {
     "Nothing": open_loop,
     "SIMD: scalar loops": lambda coo: scalar.replace_kernel(open_loop(coo), scalar.sgd, IMPLICIT),
     "Prefetch": without_prefetch,
-    "Order by user: each block shuffled": lambda coo: with_plan(coo, order="shuffled"),
-    "Two users in flight: one at a time": lambda coo: with_plan(coo, order="runs"),
+    "Order by user: each block shuffled": lambda coo: with_plan(coo, by_user=False, interleaved=False),
+    "Two users in flight: one at a time": lambda coo: with_plan(coo, interleaved=False),
     "Blocks: one band": lambda coo: with_plan(coo, bands=1),
     "Sharding by cost: equal rows to each thread": equal_rows,
 }

@@ -12,7 +12,7 @@ import numpy as np
 
 from mfrec.backends.arrays import Array, Arrays
 from mfrec.config import ADAPTIVE, Config
-from mfrec.data.store import Store
+from mfrec.data.hold.store import Store
 from mfrec.errors import InputError
 from mfrec.objectives.scale import Scale
 

@@ -7,7 +7,7 @@ import typer
 import mfrec
 from mfrec.cli.options import Json, with_flags
 from mfrec.cli.output import check_out, note, print_facts
-from mfrec.config import Config, Reading, sort_settings
+from mfrec.config import MOST_BANDS, Config, Reading, sort_settings
 
 
 @with_flags(Reading)
@@ -30,13 +30,13 @@ def prepare(
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
     bands: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=1024, help="At least one for each Ray worker. Default: by size."),
+        typer.Option(metavar="N", min=1, max=MOST_BANDS, help="At least one for each Ray worker. Default: by size."),
     ] = None,
     json: Json = False,
     **settings: Any,
 ) -> None:
     """Parse ratings once into a folder that every command opens at once, and that training streams from disk."""
-    from mfrec.data import prepare
+    from mfrec.data.disk import prepare
     from mfrec.data.ratings import need_for
 
     config, reading = sort_settings(settings, Config, Reading)
@@ -55,8 +55,8 @@ def synth(
     """Write synthetic ratings in the shape of a published set."""
     import pyarrow as pa
 
+    from mfrec.data.disk.writers import write_tables
     from mfrec.data.synthetic import generate, shape_of
-    from mfrec.data.writers import write_tables
 
     check_out(out)
     size = shape_of(shape.lower(), ratings)
@@ -72,7 +72,7 @@ def fetch(
     mirror: Annotated[str | None, typer.Option(metavar="URL", help="Download from here, not from GroupLens.")] = None,
 ) -> None:
     """Download a MovieLens set, and print the path of its ratings."""
-    from mfrec.data import fetch
+    from mfrec.data.read import fetch
 
     for line in fetch.TERMS:
         note(line)

@@ -1,6 +1,5 @@
 """Commands that use a trained model."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -42,23 +41,12 @@ def predict(
     **reading: Any,
 ) -> None:
     """Predict a rating for each user and item, in the input's order."""
-    import pyarrow as pa
-
-    from mfrec.data.columns import Need
     from mfrec.data.ratings import open_store
+    from mfrec.data.read.roles import Need
+    from mfrec.model.tables import prediction_tables
 
     check_out(out, model, *pairs)
-    weights = mfrec.load(model)._weights
-    asked = open_store(pairs, Reading(**reading), Need.PAIRS)
-    indices = weights.indices(asked)
-
-    def tables() -> Iterator[pa.Table]:
-        for batch in asked.batches():
-            user, item = indices[0].take(batch.user), indices[1].take(batch.item)
-            ids = {"user": asked.ids[0].column(batch.user), "item": asked.ids[1].column(batch.item)}
-            yield pa.table({**ids, "prediction": weights.predict(user, item), "cold": ~weights.warm(user, item)})
-
-    print_rows(tables(), out)
+    print_rows(prediction_tables(mfrec.load(model), open_store(pairs, Reading(**reading), Need.PAIRS)), out)
 
 
 def export(
@@ -67,6 +55,8 @@ def export(
     out: Annotated[str, typer.Option(metavar="FILE", help="The file to write.")],
 ) -> None:
     """Write a model for LIBMF, or as vectors for a vector database."""
+    from mfrec.model.export import id_map_path
+
     check_out(out, model)
     mfrec.load(model).export(out, format.lower())
-    note(f"Wrote {out}" + (f" and {out}.ids.csv." if format.lower() == "libmf" else "."))
+    note(f"Wrote {out}" + (f" and {id_map_path(out)}." if format.lower() == "libmf" else "."))

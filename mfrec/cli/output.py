@@ -74,7 +74,7 @@ def print_facts(facts: Mapping[str, Any], as_json: bool, shown: Mapping[str, Any
 
 def print_rows(tables: Iterable["pa.Table"], out: str | None) -> None:
     """Stream tables of one schema to a file, a pipe or a terminal. There is at least one table."""
-    from mfrec.data.writers import write_csv, write_tables
+    from mfrec.data.disk.writers import write_csv, write_tables
 
     if out:
         write_tables(out, tables)

@@ -18,10 +18,18 @@ from mfrec.cli.options import (
 )
 from mfrec.cli.output import check_out, note, print_facts
 from mfrec.cli.progress import follow
-from mfrec.config import METRICS, ONLY_WITH, UPDATE_SETTINGS, Config, Reading, Run, Study, sort_settings
+from mfrec.config import (
+    DEFAULT_HOLDOUT,
+    METRICS,
+    ONLY_WITH,
+    UPDATE_SETTINGS,
+    Config,
+    Reading,
+    Run,
+    Study,
+    sort_settings,
+)
 from mfrec.errors import InputError
-
-DEFAULT_HOLDOUT = 0.1
 
 
 @with_flags(Run, Study, Config, Reading, without=["budget", "trials"])

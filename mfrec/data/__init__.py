@@ -1,1 +1,1 @@
-"""Ratings: reading, ids, splits, blocks and synthetic sets."""
+"""Ratings: reading them, holding them, and keeping them on disk."""

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from mfrec.config import Config, Reading, Run
-from mfrec.data.batch import parse_batch
-from mfrec.data.columns import ColumnFinder, Need
-from mfrec.data.coo import in_memory
-from mfrec.data.gather import gather
-from mfrec.data.ids import as_column
-from mfrec.data.readers import Paths, read_batches
-from mfrec.data.readers.typed import sparse_columns
-from mfrec.data.store import Store
+from mfrec.data.hold.coo import in_memory
+from mfrec.data.hold.ids import as_column
+from mfrec.data.hold.store import Store
+from mfrec.data.read.batch import parse_batch
+from mfrec.data.read.files import read_batches
+from mfrec.data.read.gather import gather
+from mfrec.data.read.roles import ColumnFinder, Need
+from mfrec.data.read.typed import sparse_columns
 from mfrec.errors import InputError
 from mfrec.objectives.losses import LOSSES
+from mfrec.runtime.files import Paths, as_list, name_of
 from mfrec.runtime.host import cpu_count
 
 
@@ -114,9 +115,9 @@ def open_store(
     """The store behind Ratings, or read from paths. Pairs to predict keep their repeats."""
     if isinstance(source, Ratings):
         return source._store
-    paths: Any = source if isinstance(source, list | tuple) else [source]
+    paths = as_list(source)
     if any(isinstance(path, str | os.PathLike) and os.path.isdir(path) for path in paths):
-        from mfrec.data.prepared import is_prepared, open_prepared
+        from mfrec.data.disk.prepared import is_prepared, open_prepared
 
         if any(map(is_prepared, paths)):
             if len(paths) > 1:
@@ -124,4 +125,4 @@ def open_store(
             return open_prepared(paths[0])
     threads = threads or cpu_count()
     batches = read_batches(source, reading, need, times or reading.duplicates == "latest", threads)
-    return gather(batches, None if need is Need.PAIRS else reading.duplicates, threads, ", ".join(map(str, paths)))
+    return gather(batches, None if need is Need.PAIRS else reading.duplicates, threads, name_of(source))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mfrec.data.coo import in_memory
-from mfrec.data.store import Store
+from mfrec.data.hold.coo import in_memory
+from mfrec.data.hold.store import Store
 from mfrec.errors import warn
 from mfrec.model.weights import Seen, Side, Weights
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from mfrec.data.writers import write_csv, write_parquet
+from mfrec.data.disk.writers import write_csv, write_parquet
 from mfrec.model.weights import Weights
 from mfrec.runtime.files import PathLike, replacing
 from mfrec.runtime.threads import cut

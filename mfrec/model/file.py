@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mfrec.config import Config
-from mfrec.data.ids import IdMap
+from mfrec.data.hold.ids import IdMap
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.files import PathLike

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mfrec.config import Config
-from mfrec.data.store import Store
+from mfrec.data.hold.store import Store
 from mfrec.errors import warn
 from mfrec.model.addition import Addition
 from mfrec.model.weights import Seen, Side, Weights

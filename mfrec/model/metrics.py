@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mfrec.config import Ranking
-from mfrec.data.coo import in_memory
-from mfrec.data.store import Store
+from mfrec.data.hold.coo import in_memory
+from mfrec.data.hold.store import Store
 from mfrec.errors import warn
 from mfrec.model.weights import Seen, Weights
 from mfrec.objectives.losses import Loss

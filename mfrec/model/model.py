@@ -10,14 +10,13 @@ import numpy as np
 
 from mfrec.config import Config, Ranking, Reading
 from mfrec.data.ratings import Ratings, need_for, open_store
-from mfrec.data.readers import Paths
 from mfrec.errors import InputError, suggest
 from mfrec.model.export import EXPORTS
 from mfrec.model.file import read_model, write_model
 from mfrec.model.foldin import fold_in
 from mfrec.model.metrics import Metrics, measure_errors, measure_ranking
 from mfrec.model.weights import Weights
-from mfrec.runtime.files import PathLike
+from mfrec.runtime.files import PathLike, Paths
 
 if TYPE_CHECKING:
     from mfrec.model.ranking import Ranker

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mfrec.data.ids import IdMap
-from mfrec.data.store import Store
+from mfrec.data.hold.ids import IdMap
+from mfrec.data.hold.store import Store
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.threads import cut, parallel

@@ -5,13 +5,23 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from mfrec.errors import InputError, MfrecError
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+
+
+def as_list(paths: Paths) -> list[Any]:
+    return list(paths) if isinstance(paths, list | tuple) else [paths]
+
+
+def name_of(paths: Paths) -> str:
+    return ", ".join(map(str, as_list(paths)))
 
 
 def _refuse_special(path: PathLike) -> None:

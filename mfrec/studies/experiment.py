@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import mfrec
-from mfrec.data.columns import Need
 from mfrec.data.ratings import Ratings, need_for, open_store
+from mfrec.data.read.roles import Need
 from mfrec.data.synthetic import synthesize
 from mfrec.errors import InputError, MfrecError
 from mfrec.runtime.files import replacing

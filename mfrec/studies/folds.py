@@ -8,10 +8,10 @@ import numpy as np
 
 from mfrec.backends import check_runnable
 from mfrec.config import METRICS, Config, Reading, Run, Study, sort_settings
-from mfrec.data.coo import in_memory
+from mfrec.data.hold.coo import in_memory
 from mfrec.data.ratings import Ratings, need_for, open_store
-from mfrec.data.readers import Paths
 from mfrec.errors import InputError
+from mfrec.runtime.files import Paths
 from mfrec.runtime.yamlfile import over_config
 from mfrec.training.trainer import run_to_end
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mfrec.config import Config, Reading, Run, sort_settings
+from mfrec.config import DEFAULT_HOLDOUT, Config, Reading, Run, sort_settings
 from mfrec.data.synthetic import shape_of
 from mfrec.errors import InputError, suggest
 from mfrec.runtime.yamlfile import read_yaml
@@ -65,7 +65,7 @@ def _data_set(entry: Any, folder: str) -> DataSet:
     if not test and run.holdout == 0:
         raise InputError("An experiment needs test ratings: give a test file, or a holdout above 0.")
     if not test and not run.holdout:
-        run = replace(run, holdout=0.1)
+        run = replace(run, holdout=DEFAULT_HOLDOUT)
     usual = f"synthetic {synthetic}" if synthetic else "/".join(os.path.normpath(ratings[0]).split(os.sep)[-2:])
     return DataSet(str(name or usual), ratings, synthetic, reading, run)
 

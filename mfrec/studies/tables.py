@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from mfrec.data.writers import write_tables
+from mfrec.data.disk.writers import write_tables
 from mfrec.studies.experiment import Result
 
 Table = list[dict[str, Any]]

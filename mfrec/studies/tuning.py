@@ -11,11 +11,11 @@ from typing import Any
 
 from mfrec.backends import check_runnable
 from mfrec.config import HARDWARE, IMPLICIT, Config, Reading, Run, sort_settings
-from mfrec.data.coo import Coo
+from mfrec.data.hold.coo import Coo
+from mfrec.data.hold.store import Store
 from mfrec.data.ratings import Ratings, need_for, open_store
-from mfrec.data.readers import Paths
-from mfrec.data.store import Store
 from mfrec.errors import DivergenceError, require
+from mfrec.runtime.files import Paths
 from mfrec.training.pilot import resolve_for
 from mfrec.training.trainer import Trainer, run_to_end
 

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mfrec.backends.base import Job, Rows, State
-from mfrec.data.ids import IdMap
-from mfrec.data.store import Store
-from mfrec.data.tally import append_by_user
+from mfrec.data.hold.ids import IdMap
+from mfrec.data.hold.store import Store
+from mfrec.data.hold.tally import append_by_user
 from mfrec.errors import MfrecError
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.runtime.threads import cut

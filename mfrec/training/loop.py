@@ -11,8 +11,8 @@ import numpy as np
 from mfrec.backends import open_backend
 from mfrec.backends.base import Backend, Epoch, Job, Outcome, State, on_host
 from mfrec.config import Config
-from mfrec.data.coo import Coo, in_memory
-from mfrec.data.store import Store
+from mfrec.data.hold.coo import Coo, in_memory
+from mfrec.data.hold.store import Store
 from mfrec.errors import DivergenceError
 from mfrec.objectives.scale import Scale
 from mfrec.precision.policies import policy_for

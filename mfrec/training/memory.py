@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mfrec.backends.base import padded
 from mfrec.config import Config
-from mfrec.data.store import Store
+from mfrec.data.hold.store import Store
 from mfrec.runtime.host import check_memory, memory_limit
 
 _BASE = 250e6  # the interpreter and its libraries

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from mfrec.config import Config
-from mfrec.data.coo import Coo
-from mfrec.data.record import Columns
-from mfrec.data.store import Store
+from mfrec.data.hold.coo import Coo
+from mfrec.data.hold.record import Columns
+from mfrec.data.hold.store import Store
 from mfrec.training.clock import Clock
 from mfrec.training.loop import Loop
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from mfrec.backends import check_runnable
 from mfrec.config import Config, Reading, Run, sort_settings
+from mfrec.data.hold.store import Store
 from mfrec.data.ratings import Ratings, need_for, open_store
-from mfrec.data.readers import Paths
-from mfrec.data.store import Store
 from mfrec.errors import InputError, MfrecError
 from mfrec.model.metrics import Metrics
 from mfrec.model.model import Model
 from mfrec.model.weights import Weights
+from mfrec.runtime.files import Paths
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.yamlfile import over_config
 from mfrec.training.checkpoint import Checkpoint, claim

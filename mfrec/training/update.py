@@ -6,15 +6,14 @@ import numpy as np
 
 from mfrec.backends.base import Backend, Job, State
 from mfrec.config import UPDATE_SETTINGS, Config, Reading
-from mfrec.data.coo import in_memory
+from mfrec.data.hold.coo import in_memory
+from mfrec.data.hold.store import Store
 from mfrec.data.ratings import Ratings
-from mfrec.data.readers import Paths
-from mfrec.data.store import Store
 from mfrec.errors import InputError, suggest
 from mfrec.model.addition import Addition
 from mfrec.model.model import Model, load, weights_of
 from mfrec.model.weights import Weights
-from mfrec.runtime.files import PathLike
+from mfrec.runtime.files import PathLike, Paths
 from mfrec.training.biases import initial_biases
 from mfrec.training.initial import random_rows
 from mfrec.training.loop import Loop

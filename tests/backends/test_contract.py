@@ -7,7 +7,7 @@ import pytest
 
 from mfrec.backends import open_backend
 from mfrec.backends.base import Epoch, error_limit
-from mfrec.data.coo import Coo
+from mfrec.data.hold.coo import Coo
 from tests.backends.harness import RUNNERS, disjoint_ratings, exported, open_loop, random_ratings, streaming
 from tests.helpers import ONE_CLUSTER, PLAIN
 from tests.reference import Reference, update

@@ -11,7 +11,7 @@ from mfrec.backends.base import HALF, Epoch
 from mfrec.backends.cpu import schedule, simd, tables
 from mfrec.backends.cpu.baselines import fixed_point
 from mfrec.backends.cpu.sgd import Step, Variant, sgd_kernel
-from mfrec.data.record import packed_dtype
+from mfrec.data.hold.record import packed_dtype
 from mfrec.training.finish import _disk_array
 from tests.backends.harness import open_loop, random_ratings, run_cpu
 from tests.helpers import MFREC, PLAIN, same_factors, spawn

@@ -9,7 +9,7 @@ from mfrec.backends.cpu import tables
 from mfrec.backends.cpu.sgd import Step, Variant, set_steps
 from mfrec.backends.cpu.softmax import scratch, softmax_kernel
 from mfrec.config import Config
-from mfrec.data.record import packed_dtype
+from mfrec.data.hold.record import packed_dtype
 from mfrec.training.initial import random_rows
 
 f32 = np.float32

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from mfrec.data import fetch
+from mfrec.data.read import fetch
 
 
 @pytest.fixture

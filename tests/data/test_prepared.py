@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import mfrec
-from mfrec.data import prepare
-from mfrec.data.prepared import INDEX, RATINGS
+from mfrec.data.disk import prepare
+from mfrec.data.disk.prepared import INDEX, RATINGS
 from tests.helpers import same_factors, triplets
 
 

@@ -10,10 +10,11 @@ from scipy import sparse
 
 import mfrec
 from mfrec import Ratings
-from mfrec.data import repeats, synthetic
-from mfrec.data.blocks import Plan
-from mfrec.data.coo import Coo
-from mfrec.data.record import Columns
+from mfrec.data import synthetic
+from mfrec.data.hold import repeats
+from mfrec.data.hold.blocks import Plan
+from mfrec.data.hold.coo import Coo
+from mfrec.data.hold.record import Columns
 from tests.helpers import ratings_of, triplets
 
 EXPECTED = [("7", "-1", 5), ("8", "-1", 1.5)]
@@ -143,7 +144,7 @@ def test_summary_is_exact_far_from_zero():
 @pytest.mark.parametrize("bands", [1, 3])
 def test_blocks_hold_each_rating_once_and_are_balanced(sample, order, bands):
     coo = sample[0]._store
-    blocks = coo.blocks(Plan(bands, order, 0, 2))
+    blocks = coo.blocks(Plan(bands, 0, 2, by_user=order == "users", interleaved=order == "users"))
     found = np.concatenate([np.column_stack([*blocks.columns(*cell).arrays().values()]) for cell in blocks.cells()])
     np.testing.assert_array_equal(
         found[np.lexsort(found.T)], (rows := np.c_[coo.user, coo.item, coo.value])[np.lexsort(rows.T)]
@@ -177,7 +178,11 @@ def test_optional_columns_stay_with_their_ratings_and_take_room_only_if_asked_fo
     plain = small._store.columns
     key = plain.user * 1000 + plain.item
     columns = replace(plain, weight=key.astype(np.float32), time=key + 1e12)
-    blocks = Coo(columns, small._store.ids).split(0.1, 0, "time")[0].blocks(Plan(2, order, 0, 2, optional))
+    blocks = (
+        Coo(columns, small._store.ids)
+        .split(0.1, 0, "time")[0]
+        .blocks(Plan(2, 0, 2, order == "users", order == "users", optional=optional))
+    )
     assert blocks.ratings.itemsize == 12 + 4 * ("weight" in optional) + 8 * ("time" in optional)
     found = Columns.concatenate([blocks.columns(*cell) for cell in blocks.cells()])
     assert found.optional == optional and len(found) == 5400

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mfrec
-from mfrec.data import blocks
+from mfrec.data.hold import blocks
 from mfrec.runtime.yamlfile import read_yaml
 from mfrec.studies import folds
 from mfrec.studies.tuning import Tuner

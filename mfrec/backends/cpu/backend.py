@@ -7,8 +7,8 @@ from mfrec.backends.base import HALF, Epoch, Job, Outcome, State, combined, padd
 from mfrec.backends.cpu import simd, tables
 from mfrec.backends.cpu.engine import Bands, Engine
 from mfrec.backends.cpu.schedule import turns
-from mfrec.data.blocks import Blocks, Plan, fastest_bands, most_bands
-from mfrec.data.store import Store
+from mfrec.data.hold.blocks import Blocks, Plan, fastest_bands, most_bands
+from mfrec.data.hold.store import Store
 
 DETERMINISTIC_THREADS = 8  # the bands must not depend on the real number of threads
 
@@ -21,14 +21,15 @@ def plan_for(job: Job, shares: int = 1) -> Plan:
         # slower than one. But bands shorten the runs of positives that share a draw.
         users, items = (int(np.count_nonzero(side)) for side in job.counts)
         enough = min(len(ratings) // (8 * users), items // 500, most_bands(len(ratings)))
-        return Plan(max(1, min(config.threads, enough)), "runs", config.seed, config.threads)
+        return Plan(max(1, min(config.threads, enough)), config.seed, config.threads, by_user=True, exact_bands=True)
     if config.order == "shuffled":
         bands = min(DETERMINISTIC_THREADS, most_bands(len(ratings))) if config.deterministic else 1
     else:
         row_bytes = padded(config.factors) * (2 if storage_of(config) == HALF else 4)
         threads = DETERMINISTIC_THREADS if config.deterministic else config.threads
         bands = fastest_bands(ratings.summary.counts, row_bytes, threads)
-    return Plan(-(-bands // shares) * shares, config.order, config.seed, config.threads)
+    by_user = config.order == "users"
+    return Plan(-(-bands // shares) * shares, config.seed, config.threads, by_user, interleaved=by_user)
 
 
 class CpuBackend:

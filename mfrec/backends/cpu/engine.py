@@ -13,7 +13,7 @@ from mfrec.backends.cpu.schedule import Cell, Task, Turn
 from mfrec.backends.cpu.sgd import Step, Variant, set_steps, sgd_kernel
 from mfrec.backends.cpu.tables import Band, promoted
 from mfrec.config import BASELINES, IMPLICIT, Config
-from mfrec.data.blocks import Blocks
+from mfrec.data.hold.blocks import Blocks
 from mfrec.errors import InputError
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.threads import parallel

@@ -26,8 +26,8 @@ from mfrec.backends.cuda.feed import Feed, Uploader
 from mfrec.backends.cuda.pieces import pieces_to_score, pieces_to_train
 from mfrec.backends.cuda.table import Table
 from mfrec.config import IMPLICIT, Config
-from mfrec.data.record import Columns
-from mfrec.data.store import Store
+from mfrec.data.hold.record import Columns
+from mfrec.data.hold.store import Store
 from mfrec.errors import MfrecError
 from mfrec.runtime.threads import cut
 

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mfrec.data import sorting
-from mfrec.data.blocks import MOST_BANDS, Blocks, Plan
-from mfrec.data.coo import Coo
-from mfrec.data.record import Columns
-from mfrec.data.store import Store
+from mfrec.config import MOST_BANDS
+from mfrec.data.hold import sorting
+from mfrec.data.hold.blocks import Blocks, Plan
+from mfrec.data.hold.coo import Coo
+from mfrec.data.hold.record import Columns
+from mfrec.data.hold.store import Store
 from mfrec.runtime.threads import cut
 
 SEGMENT = 1 << 18  # the most ratings in a segment
@@ -75,7 +76,7 @@ def pieces_to_train(ratings: Store, most: int, seed: int, threads: int) -> list[
     if isinstance(ratings, Coo) and len(ratings) <= most:
         return _in_file_order(ratings, most)
     bands = min(len(ratings) * 11 // (10 * most) + 1, MOST_BANDS)  # a tenth to spare, as bands are not exactly equal
-    return _by_user_band(ratings.blocks(Plan(bands, "shuffled", seed, threads)), most, threads)
+    return _by_user_band(ratings.blocks(Plan(bands, seed, threads)), most, threads)
 
 
 def pieces_to_score(ratings: Store, most: int, threads: int) -> list[Piece]:

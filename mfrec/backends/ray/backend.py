@@ -15,7 +15,7 @@ from mfrec.backends.cpu import tables
 from mfrec.backends.cpu.backend import plan_for
 from mfrec.backends.cpu.schedule import turns
 from mfrec.backends.ray.cluster import connect, dismiss, hire
-from mfrec.data.store import Store
+from mfrec.data.hold.store import Store
 from mfrec.errors import InputError, MfrecError, warn
 from mfrec.runtime.threads import share_out
 

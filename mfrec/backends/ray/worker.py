@@ -7,7 +7,7 @@ from mfrec.backends.cpu import tables
 from mfrec.backends.cpu.engine import Bands, Engine
 from mfrec.backends.cpu.schedule import Turn
 from mfrec.config import Config
-from mfrec.data.blocks import Blocks
+from mfrec.data.hold.blocks import Blocks
 from mfrec.objectives.scale import Scale
 
 

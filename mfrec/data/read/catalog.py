@@ -3,9 +3,9 @@
 from collections import Counter
 from itertools import islice
 
-from mfrec.data.columns import find_column
-from mfrec.data.readers.layout import SEPARATORS, normalize, records
-from mfrec.data.readers.text import read_chunks
+from mfrec.data.read.layout import SEPARATORS, normalize, records
+from mfrec.data.read.roles import find_column
+from mfrec.data.read.text import read_chunks
 from mfrec.errors import InputError
 
 

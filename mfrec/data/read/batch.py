@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from mfrec.data.coo import NO_TIME_COLUMN
-from mfrec.data.ids import BadValue, Coded, IdMap, encode
-from mfrec.data.record import Columns
-from mfrec.data.values import parse_ratings, parse_times
+from mfrec.data.hold.coo import NO_TIME_COLUMN
+from mfrec.data.hold.ids import BadValue, Coded, IdMap, encode
+from mfrec.data.hold.record import Columns
+from mfrec.data.read.values import parse_ratings, parse_times
 from mfrec.errors import InputError
 from mfrec.runtime.threads import parallel
 

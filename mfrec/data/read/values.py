@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mfrec.data.ids import BadValue, as_column, first_true, to_numpy
+from mfrec.data.hold.ids import BadValue, as_column, first_true, to_numpy
 from mfrec.errors import InputError
 
 MAX_RATING = 1e18  # its square still fits float32

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mfrec.data import sorting
-from mfrec.data.blocks import Bands, Blocks, Plan, block_seed, shuffle
-from mfrec.data.coo import in_memory
-from mfrec.data.ids import IdMap
-from mfrec.data.record import Columns, packed_dtype
-from mfrec.data.store import Store, Summary, held_out_count
+from mfrec.data.hold import sorting
+from mfrec.data.hold.blocks import Bands, Blocks, Plan, block_seed, shuffle
+from mfrec.data.hold.coo import in_memory
+from mfrec.data.hold.ids import IdMap
+from mfrec.data.hold.record import Columns, packed_dtype
+from mfrec.data.hold.store import Store, Summary, held_out_count
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike
 from mfrec.runtime.tensorfile import Format, expect
@@ -51,7 +51,7 @@ class DiskBlocks(Blocks):
         self.sides, self.path, self.starts, self.bands = sides, path, starts, len(sides[1])
         self.sizes = np.diff(starts).reshape(self.bands, self.bands)
         self.cuts: tuple[Cut, ...] = ()
-        self.plan = Plan(self.bands, "runs", 0, 1)
+        self.shuffle_seed: int | None = None  # if training wants each block shuffled whole
         self._checked: set[tuple[int, int]] = set()
         self._stamp = _stamp(path)
 
@@ -91,8 +91,8 @@ class DiskBlocks(Blocks):
         block = self.block(a, b)
         result = np.empty(len(block), RATING)
         sorting.interleave(block, result)
-        if self.plan.order == "shuffled":
-            shuffle(result, False, block_seed(self.plan.seed, a, b))
+        if self.shuffle_seed is not None:
+            shuffle(result, False, block_seed(self.shuffle_seed, a, b))
         return result
 
 
@@ -109,8 +109,9 @@ class Prepared(Store):
         return (self._stored.columns(*cell) for cell in self._stored.cells())
 
     def blocks(self, plan: Plan) -> Blocks:
-        """In the bands that were prepared. A plan that needs whole runs of users has them read into memory."""
-        return in_memory(self).blocks(plan) if plan.order == "runs" else self._stored.changed(plan=plan)
+        if plan.exact_bands:
+            return in_memory(self).blocks(plan)
+        return self._stored.changed(shuffle_seed=None if plan.by_user else plan.seed)
 
     def in_bands(self, sides: tuple[Bands, Bands], threads: int) -> Blocks:
         return self._stored if sides is self._stored.sides else in_memory(self).in_bands(sides, threads)

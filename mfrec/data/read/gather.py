@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mfrec.data.batch import Batch, Numbering
-from mfrec.data.coo import Coo
-from mfrec.data.ids import IdMap, first_true
-from mfrec.data.record import OPTIONAL, Columns
-from mfrec.data.repeats import resolve_repeats
+from mfrec.data.hold.coo import Coo
+from mfrec.data.hold.ids import IdMap, first_true
+from mfrec.data.hold.record import OPTIONAL, Columns
+from mfrec.data.hold.repeats import resolve_repeats
+from mfrec.data.read.batch import Batch, Numbering
 from mfrec.errors import InputError, warn
 from mfrec.runtime.host import check_memory
 

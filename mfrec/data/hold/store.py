@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from mfrec.data.ids import IdMap
-from mfrec.data.record import Columns
+from mfrec.data.hold.ids import IdMap
+from mfrec.data.hold.record import Columns
 from mfrec.errors import InputError
 
 if TYPE_CHECKING:
-    from mfrec.data.blocks import Bands, Blocks, Plan
+    from mfrec.data.hold.blocks import Bands, Blocks, Plan
 
 
 class Summary(NamedTuple):
@@ -53,7 +53,7 @@ class Store(ABC):
 
     @functools.cached_property
     def summary(self) -> Summary:
-        from mfrec.data.tally import tally
+        from mfrec.data.hold.tally import tally
 
         counts = np.zeros(len(self.ids[0]), np.int64), np.zeros(len(self.ids[1]), np.int64)
         mean = spread = 0.0

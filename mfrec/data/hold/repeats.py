@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from mfrec.data.ids import WORTH_A_KERNEL, IdMap, to_arrow, to_numpy
-from mfrec.data.record import Columns
+from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap, to_arrow, to_numpy
+from mfrec.data.hold.record import Columns
 from mfrec.errors import InputError
 from mfrec.runtime.threads import cut
 
@@ -41,7 +41,7 @@ def _surely_distinct(columns: Columns, ids: tuple[IdMap, IdMap]) -> bool:
     size = len(ids[0]) * len(ids[1]) // 8 + 1
     if len(columns) < WORTH_A_KERNEL or size > min(10 * len(columns), _SORT_BYTES):
         return False
-    from mfrec.data.tally import any_repeat
+    from mfrec.data.hold.tally import any_repeat
 
     return not any_repeat(columns.user, columns.item, len(ids[1]), np.zeros(size, np.uint8))
 

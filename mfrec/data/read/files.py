@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -12,17 +12,15 @@ from typing import Any
 import pyarrow as pa
 
 from mfrec.config import Reading
-from mfrec.data.batch import Batch
-from mfrec.data.columns import ColumnFinder, Need
-from mfrec.data.readers import published, typed
-from mfrec.data.readers.delimited import parse_delimited
-from mfrec.data.readers.layout import find_layout
-from mfrec.data.readers.text import Chunk, read_chunks
+from mfrec.data.read import published, typed
+from mfrec.data.read.batch import Batch
+from mfrec.data.read.delimited import parse_delimited
+from mfrec.data.read.layout import find_layout
+from mfrec.data.read.roles import ColumnFinder, Need
+from mfrec.data.read.text import Chunk, read_chunks
 from mfrec.errors import InputError
-from mfrec.runtime.files import PathLike
+from mfrec.runtime.files import Paths, as_list
 from mfrec.runtime.threads import parallel
-
-Paths = PathLike | Sequence[PathLike]
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", **{b"BZh%d1AY" % n: "bz2" for n in range(1, 10)}}
 _CONTAINERS = {b"PAR1\x15": "parquet", b"PK\x03\x04": "npz"}
@@ -31,7 +29,7 @@ _CONTAINERS = {b"PAR1\x15": "parquet", b"PK\x03\x04": "npz"}
 def list_files(paths: Paths) -> list[str]:
     """Folders give their files in name order, but for hidden ones and markers such as _SUCCESS."""
     files = []
-    for path in paths if isinstance(paths, list | tuple) else [paths]:
+    for path in as_list(paths):
         if not isinstance(path, str | os.PathLike):
             found = f"{type(paths).__name__} of " * (path is not paths) + type(path).__name__
             raise InputError(f"Expected Ratings or a path, not {found}. See Ratings.from_arrays.")
@@ -54,7 +52,7 @@ def read_batches(paths: Paths, reading: Reading, need: Need, times: bool, thread
             with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
                 yield from _read_stream(file, name, reading, columns, times, threads)
         except InputError as error:
-            in_folder = len(files) > 1 and path not in map(str, paths if isinstance(paths, list | tuple) else [paths])
+            in_folder = len(files) > 1 and path not in map(str, as_list(paths))
             raise InputError(f"{error}{' Every file in a folder is read as ratings.' * in_folder}") from None
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None

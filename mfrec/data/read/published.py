@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from mfrec.data.columns import Need
-from mfrec.data.readers.layout import Layout
-from mfrec.data.readers.text import Chunk
+from mfrec.data.read.layout import Layout
+from mfrec.data.read.roles import Need
+from mfrec.data.read.text import Chunk
 from mfrec.errors import InputError
 
 # The heading of a block, the separator, and the roles of the heading's id and of the fields after it.

@@ -78,7 +78,7 @@ def _encode_dense(values: np.ndarray) -> Coded | None:
     low, high = int(values.min()), int(values.max())
     if high - low > 2 * len(values):
         return None
-    from mfrec.data.tally import number_in_order
+    from mfrec.data.hold.tally import number_in_order
 
     codes, distinct = np.empty(len(values), np.int32), np.empty(high - low + 1, np.int64)
     count = number_in_order(values, low, np.full(len(distinct), -1, np.int32), codes, distinct)

@@ -9,21 +9,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mfrec.data import sorting
-from mfrec.data.record import OPTIONAL, Columns, packed_dtype
+from mfrec.data.hold import sorting
+from mfrec.data.hold.record import OPTIONAL, Columns, packed_dtype
 from mfrec.runtime.threads import cut, parallel
 
-MOST_BANDS = 1024
 _TILE_BYTES = 720_000  # of item rows: what stays in a level 2 cache while users stream through it
 _SHORTEST_RUN = 12  # mean ratings of a user in a block; below this, fetching user rows costs more than tiles gain
 _SMALLEST_BLOCK = 12_000  # ratings that pay for handing a task to a thread
 
 
 class Plan(NamedTuple):
-    bands: int
-    order: str  # shuffled; runs, which is by user; or users, which is two lanes of runs, interleaved
+    """How training wants its ratings laid out."""
+
+    bands: int  # a wish: a prepared folder keeps its own, unless `exact_bands`
     seed: int
     threads: int
+    by_user: bool = False  # a block has each user's ratings together, in random order; else it is shuffled whole
+    interleaved: bool = False  # the two halves of a block by user alternate, as the SGD kernel wants them
+    exact_bands: bool = False  # even if a prepared folder must be read into memory for it
     optional: tuple[str, ...] = ()  # the optional columns that the blocks carry
 
 
@@ -134,13 +137,12 @@ def sort_into_blocks(ratings: Columns, sides: tuple[Bands, Bands], by_user: bool
 
 
 def lay_out(ratings: Columns, counts: tuple[np.ndarray, np.ndarray], plan: Plan) -> Blocks:
-    by_user = plan.order != "shuffled"
-    blocks = sort_into_blocks(ratings, deal_both(counts, plan.bands, plan.seed), by_user, plan.threads)
+    blocks = sort_into_blocks(ratings, deal_both(counts, plan.bands, plan.seed), plan.by_user, plan.threads)
 
     def arrange(cell: tuple[int, int]) -> None:
         block = blocks.block(*cell)
-        shuffle(block, by_user, block_seed(plan.seed, *cell))
-        if plan.order == "users":
+        shuffle(block, plan.by_user, block_seed(plan.seed, *cell))
+        if plan.interleaved:
             sorting.interleave(block.view(np.uint32).copy().view(block.dtype), block)
 
     parallel(arrange, blocks.cells(), plan.threads)

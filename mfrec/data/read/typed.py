@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from mfrec.data.batch import Batch, parse_batch
-from mfrec.data.columns import ColumnFinder
-from mfrec.data.readers.text import Chunk
+from mfrec.data.read.batch import Batch, parse_batch
+from mfrec.data.read.roles import ColumnFinder
+from mfrec.data.read.text import Chunk
 from mfrec.errors import InputError
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from mfrec.data.columns import ColumnFinder, Need, Roles
-from mfrec.data.readers.text import MAX_LINE, Chunk
+from mfrec.data.read.roles import ColumnFinder, Need, Roles
+from mfrec.data.read.text import MAX_LINE, Chunk
 from mfrec.errors import InputError, warn
 
 SEPARATORS = ("::", "\t", ";", "|", ",", " ")  # ties go to the first: the later ones also occur inside fields

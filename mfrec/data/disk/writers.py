@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mfrec.data.values import NUMBER
+from mfrec.data.read.values import NUMBER
 from mfrec.runtime.files import PathLike, replacing
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mfrec.data.tally import chosen
+from mfrec.data.hold.tally import chosen
 from mfrec.runtime.jit import below, kernel, mix
 
 Array = np.ndarray

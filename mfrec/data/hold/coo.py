@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mfrec.data.ids import IdMap
-from mfrec.data.record import Columns
-from mfrec.data.store import Store, held_out_count
+from mfrec.data.hold.ids import IdMap
+from mfrec.data.hold.record import Columns
+from mfrec.data.hold.store import Store, held_out_count
 from mfrec.errors import InputError
 from mfrec.runtime.host import check_memory
 from mfrec.runtime.threads import cut
 
 if TYPE_CHECKING:  # blocks need Numba, which a command that only reads ratings should not wait for
-    from mfrec.data.blocks import Bands, Blocks, Plan
+    from mfrec.data.hold.blocks import Bands, Blocks, Plan
 
 NO_TIME_COLUMN = "There is no timestamp column. Name it with --columns."
 
@@ -41,7 +41,7 @@ class Coo(Store):
         return (self.columns.only(optional)[rows] for rows in cut(len(self), 1 << 22))
 
     def blocks(self, plan: "Plan") -> "Blocks":
-        from mfrec.data.blocks import lay_out
+        from mfrec.data.hold.blocks import lay_out
 
         layouts = {} if self.layouts is None else self.layouts
         if plan not in layouts:
@@ -49,7 +49,7 @@ class Coo(Store):
         return layouts[plan]
 
     def in_bands(self, sides: tuple["Bands", "Bands"], threads: int) -> "Blocks":
-        from mfrec.data.blocks import sort_into_blocks
+        from mfrec.data.hold.blocks import sort_into_blocks
 
         # Sorting by user saves fetching rows, but takes a counter for each user in each block.
         by_user = len(sides[0].rows) * len(sides[1]) < 2 * len(self)
@@ -68,7 +68,7 @@ class Coo(Store):
         if by != "random":
             self.need_times(f"--split {by}")
         if by == "random":
-            from mfrec.data.tally import choose
+            from mfrec.data.hold.tally import choose
 
             choose(held, count, seed)
         elif by == "time":

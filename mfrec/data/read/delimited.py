@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from mfrec.data.batch import Batch, parse_batch
-from mfrec.data.ids import BadValue, Coded, encode, to_numpy
-from mfrec.data.readers.layout import Layout, normalize, records
-from mfrec.data.readers.text import Chunk
+from mfrec.data.hold.ids import BadValue, Coded, encode, to_numpy
+from mfrec.data.read.batch import Batch, parse_batch
+from mfrec.data.read.layout import Layout, normalize, records
+from mfrec.data.read.text import Chunk
 from mfrec.errors import InputError
 
 

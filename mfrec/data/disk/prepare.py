@@ -11,18 +11,18 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import dataset
 
-from mfrec.config import Reading
-from mfrec.data.batch import Batch, Numbering
-from mfrec.data.blocks import MOST_BANDS, Bands, Blocks, block_seed, deal_both, fastest_bands, shuffle, sort_into_blocks
-from mfrec.data.columns import Need
-from mfrec.data.gather import check_contents
-from mfrec.data.ids import IdMap, to_arrow, to_numpy
-from mfrec.data.prepared import INDEX, RATINGS, DiskBlocks, Prepared, is_prepared, open_prepared, write_index
-from mfrec.data.readers import Paths, read_batches
-from mfrec.data.record import DTYPES, REQUIRED, Columns
-from mfrec.data.repeats import resolve_repeats
+from mfrec.config import MOST_BANDS, Reading
+from mfrec.data.disk.prepared import INDEX, RATINGS, DiskBlocks, Prepared, is_prepared, open_prepared, write_index
+from mfrec.data.hold.blocks import Bands, Blocks, block_seed, deal_both, fastest_bands, shuffle, sort_into_blocks
+from mfrec.data.hold.ids import IdMap, to_arrow, to_numpy
+from mfrec.data.hold.record import DTYPES, REQUIRED, Columns
+from mfrec.data.hold.repeats import resolve_repeats
+from mfrec.data.read.batch import Batch, Numbering
+from mfrec.data.read.files import read_batches
+from mfrec.data.read.gather import check_contents
+from mfrec.data.read.roles import Need
 from mfrec.errors import InputError
-from mfrec.runtime.files import PathLike, remove_leftovers, replacing
+from mfrec.runtime.files import PathLike, Paths, as_list, name_of, remove_leftovers, replacing
 from mfrec.runtime.host import cpu_count
 
 PART = 6_000_000  # ratings that are sorted at a time
@@ -102,7 +102,7 @@ def _arrange(columns: Columns, a: int, sides: tuple[Bands, Bands]) -> Blocks:
 
 
 def _check_target(folder: Path, sources: Paths) -> None:
-    if any(map(is_prepared, sources if isinstance(sources, list | tuple) else [sources])):
+    if any(map(is_prepared, as_list(sources))):
         raise InputError("These ratings are prepared already. Give the files that they came from.")
     if folder.exists() and (not folder.is_dir() or set(os.listdir(folder)) - {INDEX, RATINGS}):
         raise InputError(f"{folder} exists and holds something other than prepared ratings. Give a new folder.")
@@ -112,13 +112,14 @@ def _check_target(folder: Path, sources: Paths) -> None:
 
 def prepare(sources: Paths, folder: PathLike, reading: Reading, need: Need, bands: int | None = None) -> Prepared:
     _check_target(Path(folder), sources)
-    name = ", ".join(map(str, sources)) if isinstance(sources, list | tuple) else str(sources)
     times = reading.duplicates == "latest"
     remove_leftovers(folder)
     with replacing(folder) as target:
         target.mkdir()
         spill, parts = (target.with_name(f"{target.name}.{role}") for role in ("spill", "parts"))
-        spilled = _spill(read_batches(sources, reading, need, times, cpu_count()), spill, ("time",) * times, name)
+        spilled = _spill(
+            read_batches(sources, reading, need, times, cpu_count()), spill, ("time",) * times, name_of(sources)
+        )
         # A multiple of 4 can be shared evenly among the usual small numbers of workers.
         bands = bands or -(-fastest_bands(spilled.counts, _ROW_BYTES, _THREADS) // 4) * 4
         sides = deal_both(spilled.counts, bands, 0)

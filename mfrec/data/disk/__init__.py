@@ -1,0 +1,1 @@
+"""Keeping on disk: prepared folders, and tables of results."""

@@ -1,0 +1,1 @@
+"""Holding: the rating record, ids, splits, and the blocks that training visits."""

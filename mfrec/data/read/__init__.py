@@ -1,0 +1,1 @@
+"""Reading: from files, frames and arrays to batches, and from batches to ratings in memory."""
