@@ -25,23 +25,19 @@ sys.path.insert(0, str(ROOT))
 
 import mfrec  # noqa: E402
 from mfrec.backends.cuda import budget  # noqa: E402
-from mfrec.config import Config  # noqa: E402
+from mfrec.config import BASELINES, Config  # noqa: E402
 from mfrec.data.hold.coo import Coo  # noqa: E402
 from mfrec.data.hold.ids import IdMap, encode  # noqa: E402
 from mfrec.data.hold.record import Columns  # noqa: E402
 from mfrec.data.synthetic import RANK, SHAPES, Shape, item_chances  # noqa: E402
+from mfrec.runtime.yamlfile import read_yaml  # noqa: E402
 from mfrec.training.clock import Clock  # noqa: E402
 from mfrec.training.loop import Loop  # noqa: E402
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 FACTORS = 128
-PRECISIONS = {
-    "fp32": {"precision": "fp32"},
-    "fp16 nearest": {"precision": "fp16", "rounding": "nearest"},
-    "fp16 stochastic": {"precision": "fp16"},
-    "switch": {"precision": "switch"},
-    "mascot": {"precision": "mascot"},
-}
+PRECISIONS = read_yaml(ROOT / "configs/paper.yaml")["variants"]
+PRECISIONS = {label: own for label, own in PRECISIONS.items() if own["precision"] not in BASELINES}
 
 
 def timed(work):

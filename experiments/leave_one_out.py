@@ -14,7 +14,12 @@ from evaluate import run, splits
 
 import mfrec
 
-GRID = {"lr": (0.06, 0.08, 0.105), "reg": (0.015, 0.022, 0.03), "reg_count": (1.8, 2.8, 4.2), "implicit": (True, False)}
+GRID = {
+    "lr": (0.06, 0.08, 0.105),
+    "reg": (0.015, 0.022, 0.03),
+    "reg_count": (1.8, 2.8, 4.2),
+    "audience_factors": (True, False),
+}
 
 
 def main(folder):

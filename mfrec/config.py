@@ -6,7 +6,7 @@ import numbers
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, Self
 
 from mfrec.errors import InputError, suggest
 from mfrec.objectives.losses import LOSSES, Loss
@@ -15,7 +15,9 @@ from mfrec.objectives.optimizers import OPTIMIZERS, USUAL_EPOCHS, Optimizer
 MAX_FACTORS = 1024
 MOST_BANDS = 1024  # of users, and of items
 DEFAULT_HOLDOUT = 0.1
-IMPLICIT = 16  # item factors that --implicit sets: one vector of the CPU kernels
+AUDIENCE_FACTORS = 16  # item factors that --audience-factors fixes; the CPU kernels skip them as one vector
+# Settings that had another name at first. Both names are accepted, and files and output still have the first.
+FIRST_NAMES = {"audience_factors": "implicit"}
 ADAPTIVE = ("switch", "mascot")
 UPDATE_SETTINGS = ("epochs", "lr", "seed", "threads", "deterministic")
 HARDWARE = ("backend", "threads", "workers", "address")  # where a run takes place, not what it is
@@ -79,6 +81,18 @@ def rule_of(setting: Field[Any]) -> Rule:
     return setting.metadata["rule"]
 
 
+def with_present_names(values: Mapping[str, Any]) -> dict[str, Any]:
+    """If a setting is given under both names, the present one counts, as the other may come from a model's config."""
+    present = {first: name for name, first in FIRST_NAMES.items()}
+    kept = {key: value for key, value in values.items() if values.get(present.get(key, "")) is None}
+    renamed = {present[key]: value for key, value in kept.items() if key in present}
+    return {key: value for key, value in kept.items() if key not in present} | renamed
+
+
+def with_first_names(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {FIRST_NAMES.get(name, name): value for name, value in values.items()}
+
+
 @dataclass(frozen=True)
 class Settings:
     """Fields that are checked on construction. None stands for the default."""
@@ -89,6 +103,14 @@ class Settings:
             checked = setting.default if value is None else rule_of(setting).check(setting.name, value)
             object.__setattr__(self, setting.name, checked)
 
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as files and output have them."""
+        return with_first_names(vars(self))
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        return cls(**with_present_names(values))
+
 
 # fmt: off
 @dataclass(frozen=True)
@@ -98,7 +120,7 @@ class Config(Settings):
     factors: int = _setting(128, int, "Model", "Factors per user and per item.", 1, MAX_FACTORS)
     biases: bool = _setting(True, bool, "Model", "Learn a bias per user and per item.")
     standardize: bool = _setting(True, bool, "Model", "Train on ratings scaled to mean 0 and deviation 1.")
-    implicit: bool = _setting(None, bool, "Model", "Fix 16 of each item's factors by who rated it. Default: on from 32 factors, unless with sgd or softmax.")
+    audience_factors: bool = _setting(None, bool, "Model", "Fix 16 of each item's factors by who rated it. Default: on from 32 factors, unless with sgd or softmax.")
     loss: str = _setting("squared", str, "Model", " ".join(f"{name} {loss.purpose}." for name, loss in LOSSES.items()), choices=LOSSES)
     negatives: int = _setting(128, int, "Model", "softmax: items sampled against each positive. 1 gives BPR.", 1, 4096)
     keep_seen: bool = _setting(True, bool, "Model", "Store each user's items, to leave them out of recommendations.")
@@ -131,8 +153,8 @@ class Config(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.implicit and self.factors <= IMPLICIT:
-            raise InputError(f"--implicit takes {IMPLICIT} of the factors, so it needs more --factors than that.")
+        if self.audience_factors and self.factors <= AUDIENCE_FACTORS:
+            raise InputError(f"--audience-factors takes {AUDIENCE_FACTORS} of the factors, so it needs more --factors than that.")
         if self.patience and not self.objective.predicts_ratings:
             raise InputError(f"--patience goes by the validation RMSE, which --loss {self.loss} does not have.")
 
@@ -153,7 +175,7 @@ class Config(Settings):
     def resolved(self) -> "Config":
         defaults: dict[str, Any] = {
             "epochs": USUAL_EPOCHS,
-            "implicit": self.factors >= 2 * IMPLICIT,
+            "audience_factors": self.factors >= 2 * AUDIENCE_FACTORS,
             "workers": 2 if self.backend == "ray" else None,
             "rounding": "stochastic" if self.precision == "fp16" else "nearest",
             "threshold": 3 if self.precision == "switch" else 20,
@@ -232,6 +254,7 @@ class Ranking(Settings):
 
 def sort_settings(values: Mapping[str, Any], *groups: type[Settings]) -> list[Any]:
     """One instance of each group, filled from a flat mapping. An unknown key is an error."""
+    values = with_present_names(values)
     names = [[setting.name for setting in fields(group)] for group in groups]
     known = [name for group in names for name in group]
     for key in values:

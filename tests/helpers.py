@@ -77,4 +77,4 @@ def handmade(user_factors, item_factors, user_biases=0, item_biases=0, mean=0, s
     users, items = side("u", user_factors, user_biases), side("i", item_factors, item_biases)
     pairs = np.array(seen or [], np.int32).reshape(-1, 2)
     weights = Weights(users, items, Scale(mean, 1, -1e6, 1e6), Seen.from_pairs(*pairs.T, len(users.ids)))
-    return mfrec.Model(weights, vars(Config(factors=users.factors.shape[1], **config).resolved()), [])
+    return mfrec.Model(weights, Config(factors=users.factors.shape[1], **config).resolved().to_dict(), [])

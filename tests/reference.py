@@ -3,7 +3,7 @@
 import numpy as np
 
 from mfrec.backends.base import BIAS_STEP, ROW, Rows
-from mfrec.config import IMPLICIT
+from mfrec.config import AUDIENCE_FACTORS
 
 
 def squared(rating, prediction):
@@ -15,35 +15,35 @@ def update(p, q, error, lr_p, lr_q, reg_p, reg_q):
 
 
 class Reference:
-    """Tables in float64. A row that is not wide is rounded to the nearest fp16 whenever it is stored."""
+    """Tables in float64. A row that is not in fp32 is rounded to the nearest fp16 whenever it is stored."""
 
     def __init__(self, state, job, terms=squared):
         self.job, self.terms = job, terms
         self.factors = [rows.factors.astype(np.float64) for rows in state]
         self.state = [np.rec.fromarrays([getattr(rows, name) for name in ROW.names], ROW) for rows in state]
-        self.wide = [rows.wide.copy() for rows in state]
-        self.exact = all(wide.all() for wide in self.wide)
+        self.in_fp32 = [rows.in_fp32.copy() for rows in state]
+        self.exact = all(in_fp32.all() for in_fp32 in self.in_fp32)
 
-    def promote(self, wide):
+    def promote(self, in_fp32):
         for side in (0, 1):
-            self.wide[side] |= wide[side][self.job.groups[side]]
+            self.in_fp32[side] |= in_fp32[side][self.job.groups[side]]
 
     def _store(self, side, row):
-        if not self.wide[side][row]:
+        if not self.in_fp32[side][row]:
             self.factors[side][row] = self.factors[side][row].astype(np.float16)
 
     def run(self, visits, epoch, limit=np.inf):
         """`visits` gives (user, item, rating, sampled, whether the user's row is stored after it)."""
         config, scale = self.job.config, self.job.scale
         gradients = [np.zeros((groups, config.factors + 1)) for groups in self.job.group_counts]
-        loss, frozen = 0.0, IMPLICIT * config.implicit
+        loss, frozen = 0.0, AUDIENCE_FACTORS * config.audience_factors
         for u, i, rating, sampled, stored in visits:
             p, q = self.factors[0][u].copy(), self.factors[1][i].copy()
             rows = self.state[0][u], self.state[1][i]
             term, error = self.terms((rating - scale.mean) / scale.unit, rows[0]["bias"] + rows[1]["bias"] + p @ q)
             loss += term
             error = np.clip(error, -limit, limit)
-            steps = [epoch.lr / np.sqrt(1 + epoch.age * float(row["pace"])) for row in rows]
+            steps = [epoch.lr / np.sqrt(1 + epoch.decay * float(row["updates_per_epoch"])) for row in rows]
             for side, index, own, other in ((0, u, p, q), (1, i, q, p)):
                 row, gradient = rows[side], error * other - rows[side]["reg"] * own
                 gradient[: frozen * side] = 0
@@ -60,7 +60,7 @@ class Reference:
     def check(self, state: tuple[Rows, Rows], steps=1):
         """fp16 rows may be off by a few roundings that fell the other way."""
         for side, rows in enumerate(state):
-            np.testing.assert_array_equal(rows.wide, self.wide[side])
+            np.testing.assert_array_equal(rows.in_fp32, self.in_fp32[side])
             tolerance = {"atol": 3e-6, "rtol": 1e-5} if self.exact else {"atol": 3e-4 * steps, "rtol": 1e-3 * steps}
             np.testing.assert_allclose(rows.factors, self.factors[side], **tolerance)
             np.testing.assert_allclose(rows.bias, self.state[side]["bias"], **tolerance)

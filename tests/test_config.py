@@ -57,3 +57,15 @@ def test_every_setting_is_a_flag_of_train(cli, monkeypatch):
     assert all(
         f"--{setting.name.replace('_', '-')} " in shown for group in (Config, Reading, Run) for setting in fields(group)
     )
+
+
+@pytest.mark.parametrize("in_file", ["implicit", "audience_factors"])
+@pytest.mark.parametrize("given", ["implicit", "audience_factors"])
+def test_a_renamed_setting_answers_to_both_names_and_is_reported_under_the_first(cli, small, write, in_file, given):
+    path, flag = write(f"{in_file}: false\nfactors: 32\nepochs: 1\nreg: 0.02\n"), given.replace("_", "-")
+    plain = mfrec.train(small, config=path).config
+    assert plain["implicit"] is False and "audience_factors" not in plain
+    assert mfrec.train(small, config=path, **{given: True}).config["implicit"] is True
+    assert mfrec.train(small, **plain | {given: True}).config["implicit"] is True
+    assert cli("train", "--config", path, f"--{flag}", "--json").json["config"]["implicit"] is True
+    assert cli("train", "--epochs=1", "--reg=0.02", f"--no-{flag}", "--json").json["config"]["implicit"] is False

@@ -20,7 +20,7 @@ BEST_PEERS = {
 VARIANTS = {
     "Default": {},
     "fp16": {"precision": "fp16"},
-    "`--no-implicit`": {"implicit": False},
+    "`--no-audience-factors`": {"audience_factors": False},
     "adam": {"optimizer": "adam"},
     "sgd": {"optimizer": "sgd"},
 }

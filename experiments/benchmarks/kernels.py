@@ -41,7 +41,7 @@ def sampled_softmax(users, items, user, item, _):
 def run():
     torch.set_num_threads(THREADS)
     coo = synthesize("ml-10m", 4_000_000)
-    ranking, adam = {"loss": "softmax", "negatives": NEGATIVES}, {"optimizer": "adam", "implicit": False}
+    ranking, adam = {"loss": "softmax", "negatives": NEGATIVES}, {"optimizer": "adam", "audience_factors": False}
     groups = torch.arange(400_000).reshape(-1, GROUP).split(128)
     cases = {
         f"softmax, {NEGATIVES} negatives; Torch's SGD": (

@@ -15,7 +15,7 @@ def in_cache(factors):
     item = np.arange(ITEMS)
     store = mfrec.Ratings.from_arrays(item % 2, item, 1 + item % 5)._store
     backend, calls = open_loop(store, factors=factors, threads=1).backend, []
-    kernel = backend.engine._kernel(None, {})
+    kernel = backend.engine._kernel(None)
     backend.engine._kernel = lambda *_: lambda *arguments: calls.append(arguments) or 0.0
     backend.run_epoch(Epoch(0, 0.01, 0))
     ratings, *rest = calls[0]

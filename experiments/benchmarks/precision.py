@@ -3,15 +3,12 @@
 import functools
 import tempfile
 
-from benchmarks.common import MFREC, PAPER, SHAPES, THREADS, open_loop, shape, table, watch
+from benchmarks.common import CONFIGS, MFREC, PAPER, SHAPES, THREADS, open_loop, shape, table, watch
+from mfrec.config import BASELINES
+from mfrec.runtime.yamlfile import read_yaml
 
-VARIANTS = {
-    "fp32": {"precision": "fp32"},
-    "fp16, nearest": {"precision": "fp16", "rounding": "nearest"},
-    "fp16, stochastic": {"precision": "fp16"},
-    "switch": {"precision": "switch"},
-    "mascot": {"precision": "mascot"},
-}
+VARIANTS = read_yaml(CONFIGS / "paper.yaml")["variants"]
+VARIANTS = {label: own for label, own in VARIANTS.items() if own["precision"] not in BASELINES}
 
 
 def whole_runs(name, labels):

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from mfrec.backends.cpu import simd
-from mfrec.backends.cpu.sgd import AHEAD, advance
+from mfrec.backends.cpu.step import AHEAD, update_bias
 
 f32 = np.float32
 numba.config.SLP_VECTORIZE = 0
@@ -43,9 +43,9 @@ def sgd(ratings, users, items, step, all_p, all_q, frozen):
         for f in range(len(p)):
             error -= p[f] * q[f]
         loss += error * error
-        (keep_p, gain_p), (keep_q, gain_q) = advance(user, error, step), advance(item, error, step)
+        (shrink_p, gain_p), (shrink_q, gain_q) = update_bias(user, error, step), update_bias(item, error, step)
         for f in range(len(p)):
-            p[f], q[f] = keep_p * p[f] + gain_p * q[f], q[f] if f < frozen else keep_q * q[f] + gain_q * p[f]
+            p[f], q[f] = shrink_p * p[f] + gain_p * q[f], q[f] if f < frozen else shrink_q * q[f] + gain_q * p[f]
     return loss
 
 
@@ -62,8 +62,8 @@ def adam(ratings, users, items, step, all_p, all_q, batch, powers):
         loss += error * error
         for band, row, own, other in ((users, u, p, q), (items, i, q, p)):
             state, moments = band.state[row], band.moments[row * 2 * width : (row + 1) * 2 * width]
-            missed = max(now - state.touched, 0)
-            state.touched = max(now, state.touched)
+            missed = max(now - state.last_step, 0)
+            state.last_step = max(now, state.last_step)
             for f in range(width):
                 g = error * other[f] - state.reg * own[f]
                 moments[f] = powers[missed, 0] * moments[f] + f32(0.1) * g
@@ -105,7 +105,7 @@ def softmax(ratings, users, items, step, all_p, all_q, negatives):
                 pulled[f] += pull * q[f]
                 q[f] += row.lr * pull * p[f]
         for f in range(len(p)):
-            p[f] = users.state[u].keep * p[f] + users.state[u].lr * pulled[f]
+            p[f] = users.state[u].shrink * p[f] + users.state[u].lr * pulled[f]
     return loss
 
 

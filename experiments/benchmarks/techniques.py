@@ -10,7 +10,7 @@ from benchmarks.common import THREADS, open_loop, race, rate_of, shape, table
 from mfrec.backends.base import Outcome
 from mfrec.backends.cpu import backend
 from mfrec.backends.cpu.schedule import Turn
-from mfrec.config import IMPLICIT
+from mfrec.config import AUDIENCE_FACTORS
 from mfrec.data.hold.blocks import Bands
 from mfrec.runtime.threads import parallel, share_out
 
@@ -54,7 +54,7 @@ def equal_rows(coo):
 
 LOOPS = {
     "Nothing": open_loop,
-    "SIMD: scalar loops": lambda coo: scalar.replace_kernel(open_loop(coo), scalar.sgd, IMPLICIT),
+    "SIMD: scalar loops": lambda coo: scalar.replace_kernel(open_loop(coo), scalar.sgd, AUDIENCE_FACTORS),
     "Prefetch": without_prefetch,
     "Order by user: each block shuffled": lambda coo: with_plan(coo, by_user=False, interleaved=False),
     "Two users in flight: one at a time": lambda coo: with_plan(coo, interleaved=False),

@@ -16,9 +16,9 @@ from mfrec.data.hold.store import Store
 from mfrec.errors import InputError
 from mfrec.objectives.scale import Scale
 
-HALF, WIDE, MIXED = 16, 32, 0  # how tables are stored
-BIAS_STEP = 0.25  # of the factors' step
-ERROR_LIMIT = 5.0  # deviations: on standardised ratings, an outlier pulls no harder than this
+FP16, FP32, MIXED = 16, 32, 0  # how tables are stored; MIXED has some rows in each precision
+BIAS_STEP = 0.25  # a bias's step, as a share of the factors' step
+ERROR_LIMIT = 5.0  # in standard deviations; a larger error is clipped to this, so that outliers do little harm
 
 
 class Unavailable(InputError):
@@ -51,7 +51,7 @@ def padded(factors: int) -> int:
 
 
 def storage_of(config: Config) -> int:
-    return MIXED if config.precision in ADAPTIVE else HALF if config.precision == "fp16" else WIDE
+    return MIXED if config.precision in ADAPTIVE else FP16 if config.precision == "fp16" else FP32
 
 
 def has_row_state(config: Config) -> bool:
@@ -72,14 +72,16 @@ class Rows(NamedTuple):
     bias: Array  # float32, as are the next three
     prior: Array  # what the bias decays toward
     reg: Array  # the penalty
-    pace: Array  # sets the step: see Epoch
-    touched: Array  # int32: the Adam step that last changed the row
-    wide: Array  # bool: the row is held in fp32
+    updates_per_epoch: Array  # the step shrinks faster for rows that are updated more often: see Epoch
+    last_step: Array  # int32: the Adam step that last changed the row
+    in_fp32: Array  # bool: the row is held in fp32
     moments: Array  # float32 [rows, 2 with Adam and else 0, factors]
 
 
 # The fields of Rows that kernels read at every update, and that backends therefore store side by side.
-ROW = np.dtype([(name, np.float32) for name in ("bias", "prior", "reg", "pace")] + [("touched", np.int32)])
+ROW = np.dtype(
+    [(name, np.float32) for name in ("bias", "prior", "reg", "updates_per_epoch")] + [("last_step", np.int32)]
+)
 
 State = tuple[Rows, Rows]
 
@@ -91,11 +93,11 @@ def on_host(state: State, arrays: Arrays) -> State:
 
 
 class Epoch(NamedTuple):
-    """In this epoch a row has the step lr / sqrt(1 + age * pace), and step * reg is capped at 1."""
+    """In this epoch a row has the step lr / sqrt(1 + decay * updates_per_epoch), and step * reg is capped at 1."""
 
     number: int  # from 0
     lr: float
-    age: float
+    decay: float
     sample: bool = False  # gather gradient statistics
     bits: int = 32  # muppet's arithmetic
 
@@ -108,7 +110,7 @@ class Outcome(NamedTuple):
 
 
 def combined(outcomes: Sequence[Outcome], side_by_side: int = 1) -> Outcome:
-    """Of the parts of an epoch, this many of which ran at a time."""
+    """The outcome of an epoch from those of its parts, `side_by_side` of which ran at the same time."""
     losses, gradients, seconds = zip(*outcomes, strict=True)
     if not gradients[0]:
         return Outcome(sum(losses))
@@ -140,7 +142,7 @@ class Backend(Protocol):
 
     def run_epoch(self, epoch: Epoch) -> Outcome: ...
 
-    def promote(self, wide: tuple[np.ndarray, np.ndarray]) -> None:
+    def promote(self, in_fp32: tuple[np.ndarray, np.ndarray]) -> None:
         """Hold the groups that are true here in fp32 from now on."""
 
     def watch(self, name: str, ratings: Store) -> None:

@@ -14,7 +14,7 @@ PRECISION_NEEDS: dict[str, Needs] = dict.fromkeys(
         "loss": ("squared",),
         "optimizer": ("sgd",),
         "biases": (False,),
-        "implicit": (False,),
+        "audience_factors": (False,),
         "rounding": ("nearest",),
     },
 )

@@ -9,7 +9,7 @@ import typer
 
 import mfrec
 from mfrec.cli.output import note
-from mfrec.config import Settings, rule_of
+from mfrec.config import FIRST_NAMES, Settings, rule_of
 
 ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="A model file.", show_default=False)]
 _RATINGS_HELP = "Files of ratings, a folder of them, a prepared folder, or - for standard input."
@@ -41,14 +41,15 @@ def with_flags(
         for setting in (s for group in groups for s in fields(group) if s.name in (only or [s.name])):
             if setting.name in without:
                 continue
-            rule, flag = rule_of(setting), setting.name.replace("_", "-")
-            names = f"--{flag}/--no-{flag}" if rule.kind is bool else f"--{flag}"
+            rule = rule_of(setting)
+            flags = [name.replace("_", "-") for name in (setting.name, FIRST_NAMES.get(setting.name)) if name]
+            names = [f"--{flag}/--no-{flag}" if rule.kind is bool else f"--{flag}" for flag in flags]
             text = f"{rule.help} One of {', '.join(rule.choices)}." if rule.choices else rule.help
             default = ("on" if setting.default else "off") if isinstance(setting.default, bool) else setting.default
             text += "" if default is None else f" Default: {default}."
             text = text if defaults is None or setting.name in defaults else text.partition(" Default:")[0]
             metavar = {int: "N", float: "X", object: "FILE", bool: None}.get(rule.kind, "TEXT")
-            option = typer.Option(names, help=text, metavar=metavar, rich_help_panel=rule.panel, show_default=False)
+            option = typer.Option(*names, help=text, metavar=metavar, rich_help_panel=rule.panel, show_default=False)
             annotation = Annotated[bool | None if rule.kind is bool else str | None, option]  # type: ignore[valid-type]
             parameters.append(
                 inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

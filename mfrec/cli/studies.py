@@ -25,7 +25,7 @@ def tune(
 ) -> None:
     """Search for better settings within a time budget.
 
-    It tries lr, reg, reg-count, init-std, epochs, factors and implicit. Settings that you give stay as they are.
+    It tries lr, reg, reg-count, init-std, epochs, factors and audience-factors. Those that you give stay as they are.
     """
     start = time.monotonic()
     from mfrec.runtime.yamlfile import write_yaml

@@ -71,7 +71,7 @@ def train(
 
 
 def _point_out_idle(flags: dict[str, Any], config: Config) -> None:
-    """Only flags: a config file may well hold settings that a flag has made idle."""
+    """Warn of flags that have no effect. A config file is not checked, as a flag may have made its settings idle."""
     for (name, values), dependents in ONLY_WITH.items():
         for dependent in dependents:
             if flags[dependent] is not None and getattr(config, name) not in values:

@@ -58,8 +58,10 @@ def export_libmf(weights: Weights, path: PathLike) -> None:
                 line = ("p" if kind == "user" else "q") + "%d T" + " %.9g" * vectors.shape[1]
                 np.savetxt(file, np.column_stack([indices, vectors]), line)
         with id_map.open("wb") as ids_file:
+            sides = {"user": weights.users.ids, "item": weights.items.ids}
             tables = (
-                pa.table({"kind": [kind] * len(ids), "index": n, "id": ids}) for kind, n, ids, _ in _vectors(weights)
+                pa.table({"kind": [kind] * len(ids), "index": np.arange(len(ids)), "id": ids.names})
+                for kind, ids in sides.items()
             )
             write_csv(ids_file, tables)
 

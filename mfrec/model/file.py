@@ -1,18 +1,16 @@
 """The model file. docs/formats.md describes it."""
 
 import math
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from mfrec.config import Config
 from mfrec.data.hold.ids import IdMap
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.files import PathLike
 from mfrec.runtime.floats import all_finite
-from mfrec.runtime.tensorfile import Format, expect
+from mfrec.runtime.tensorfile import Format, expect, stored_config
 
 MODEL = Format("model", 1)
 
@@ -31,8 +29,9 @@ def write_model(path: PathLike, weights: Weights, config: dict[str, Any], histor
 def read_model(path: PathLike) -> tuple[Weights, dict[str, Any], list[dict[str, Any]]]:
     """Checked so far that no kernel can index out of bounds."""
     with MODEL.read(path) as (tensors, facts):
+        config = stored_config(facts["config"])
         users, items = _side(tensors, "user"), _side(tensors, "item")
-        expect(users.factors.shape[1] == items.factors.shape[1] == facts["config"]["factors"], "factors")
+        expect(users.factors.shape[1] == items.factors.shape[1] == config.factors, "factors")
         seen = Seen(tensors["seen_starts"], tensors["seen_items"]) if "seen_starts" in tensors else None
         if seen:
             expect(seen.starts.dtype == np.int64 and seen.starts.shape == (len(users.ids) + 1,), "seen items")
@@ -45,8 +44,7 @@ def read_model(path: PathLike) -> tuple[Weights, dict[str, Any], list[dict[str, 
         )
         scale = Scale(float(facts["mean"]), float(facts["unit"]), low, high)
         expect(math.isfinite(scale.mean) and 0 < scale.unit < math.inf and low <= high, "scale")
-        # Settings that an older release did not have take their defaults.
-        return Weights(users, items, scale, seen), asdict(Config(**facts["config"]).resolved()), list(facts["history"])
+        return Weights(users, items, scale, seen), config.resolved().to_dict(), list(facts["history"])
 
 
 def _side(tensors: dict[str, np.ndarray], name: str) -> Side:

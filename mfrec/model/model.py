@@ -50,7 +50,7 @@ class Model:
 
     def __init__(self, weights: Weights, config: dict[str, Any], history: list[dict[str, Any]]) -> None:
         self._weights, self._config, self._history = weights, config, history
-        self._settings = Config(**config)
+        self._settings = Config.from_dict(config)
 
     def __repr__(self) -> str:
         return "<Model: {users:,} users, {items:,} items, {factors} factors in {dtype}>".format(**self.describe())

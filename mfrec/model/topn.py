@@ -12,7 +12,7 @@ from mfrec.runtime.threads import cut, parallel, single_blas
 
 ITEM_TILE = 1 << 14
 TILE = 1 << 21  # scores that one thread holds
-_GLANCE = 64  # scores that one vectorised test passes over
+_STRIDE = 64  # one vectorised test skips this many scores if none of them can enter the list
 
 Array = np.ndarray
 
@@ -36,9 +36,9 @@ def _select(
         for n in range(starts[row], starts[row + 1]):
             if first <= skipped[n] < first + count:
                 own[skipped[n] - first] = -np.inf
-        for start in range(0, count, _GLANCE):
+        for start in range(0, count, _STRIDE):
             floor, hits = best[row, last], np.int32(0)
-            part, extra = own[start : start + _GLANCE], offsets[start : start + _GLANCE]
+            part, extra = own[start : start + _STRIDE], offsets[start : start + _STRIDE]
             for n in range(len(part)):
                 hits = np.int32(hits + (part[n] + extra[n] > floor))
             for n in range(len(part) if hits else 0):

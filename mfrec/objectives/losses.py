@@ -95,10 +95,10 @@ class Softmax(Loss):
     reads = ("user", "item")
     predicts_ratings = False
     metric = "ndcg"
-    defaults = {"epochs": 40, "lr": 0.2, "reg": 0.04, "reg_count": 2.6, "init_std": 0.04, "implicit": False}
+    defaults = {"epochs": 40, "lr": 0.2, "reg": 0.04, "reg_count": 2.6, "init_std": 0.04, "audience_factors": False}
     settings = ("negatives",)
     needs = {
-        "implicit": (False,),
+        "audience_factors": (False,),
         "backend": ("cpu",),
         "precision": ("fp32", "fp16"),
         "optimizer": ("rowwise",),

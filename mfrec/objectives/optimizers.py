@@ -46,7 +46,7 @@ class Sgd(Optimizer):
 
     name = "sgd"
     purpose = "one step for all rows"
-    usual = {"lr": 0.04, "reg": 0.03, "reg_count": 2.5, "init_std": 0.03, "implicit": False}
+    usual = {"lr": 0.04, "reg": 0.03, "reg_count": 2.5, "init_std": 0.03, "audience_factors": False}
     per_row = False
     settings = ("lr_decay",)
 

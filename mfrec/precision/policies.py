@@ -31,14 +31,17 @@ class Policy:
     def __init__(self, config: Config, counts: Pair) -> None:
         self.config = config
         self.groups = self._group(counts[0]), self._group(counts[1])
-        wide = config.precision not in ("fp16", *ADAPTIVE)
-        self.memory = {f"wide_{side}": np.full(g.max() + 1, wide) for side, g in zip(SIDES, self.groups, strict=True)}
+        in_fp32 = config.precision not in ("fp16", *ADAPTIVE)
+        # Checkpoints store these keys, in which "wide" means held in fp32.
+        self.memory = {
+            f"wide_{side}": np.full(g.max() + 1, in_fp32) for side, g in zip(SIDES, self.groups, strict=True)
+        }
 
     def _group(self, counts: np.ndarray) -> np.ndarray:
         return np.zeros(len(counts), np.int32)
 
     @property
-    def wide(self) -> Pair:
+    def in_fp32(self) -> Pair:
         """Which groups are held in fp32."""
         return self.memory["wide_users"], self.memory["wide_items"]
 
@@ -58,7 +61,9 @@ class Mascot(Policy):
 
     def __init__(self, config: Config, counts: Pair) -> None:
         super().__init__(config, counts)
-        self.memory |= {f"base_{side}": np.full(len(wide), np.nan) for side, wide in zip(SIDES, self.wide, strict=True)}
+        self.memory |= {
+            f"base_{side}": np.full(len(in_fp32), np.nan) for side, in_fp32 in zip(SIDES, self.in_fp32, strict=True)
+        }
 
     def _group(self, counts: np.ndarray) -> np.ndarray:
         return group_by_count(counts, self.config.groups)
@@ -69,16 +74,16 @@ class Mascot(Policy):
     def samples(self, epoch: int) -> bool:
         config = self.config
         due = config.first_check <= epoch < config.epochs - 1 and (epoch - config.first_check) % config.interval == 0
-        return due and not all(wide.all() for wide in self.wide)
+        return due and not all(in_fp32.all() for in_fp32 in self.in_fp32)
 
     def observe(self, epoch: int, gradients: Pair) -> dict[str, Any]:
         statistic, promoted = {}, {}
-        for side, wide, now in zip(SIDES, self.wide, self._coherence(gradients), strict=True):
+        for side, in_fp32, now in zip(SIDES, self.in_fp32, self._coherence(gradients), strict=True):
             base = self.memory[f"base_{side}"]
             np.copyto(base, now, where=np.isnan(base) & (now > 0))  # a group's first samples are its baseline
             growth = now / base
-            promoted[side] = np.flatnonzero(~wide & (growth > self.config.threshold)).tolist()
-            wide[promoted[side]] = True
+            promoted[side] = np.flatnonzero(~in_fp32 & (growth > self.config.threshold)).tolist()
+            in_fp32[promoted[side]] = True
             statistic[side] = [round(value, 4) if math.isfinite(value) else None for value in growth.tolist()]
         return {"statistic": statistic, "promoted": promoted}
 

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """Starting a thread takes as long as 10,000 updates, so they are kept. A forked process has none of them."""
+    """Threads are kept, since starting one takes as long as 10,000 updates. A forked process needs its own."""
     return ThreadPoolExecutor(1024, "mfrec")
 
 
@@ -79,5 +79,5 @@ def _blas() -> Any:
 
 
 def single_blas() -> Any:
-    """A context in which BLAS uses one thread. Its own would go on spinning beside ours."""
+    """A context in which BLAS uses one thread. Its idle threads would otherwise spin, and slow ours down."""
     return _blas().limit(limits=1)

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from mfrec.config import with_present_names
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike, replacing
 
@@ -65,11 +66,11 @@ def read_yaml(path: PathLike) -> dict[str, Any]:
 
 def over_config(given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of the file that `config` names, if any, under the other given ones. None means not given."""
-    own = {name: value for name, value in given.items() if value is not None}
+    own = with_present_names({name: value for name, value in given.items() if value is not None})
     if not isinstance(path := own.pop("config", ""), str | os.PathLike):
         raise InputError("config must be the path of a YAML file. Pass a dictionary as **settings.")
-    stored = read_yaml(path) if path else {}
-    rivals = {"test", "holdout", "folds"}  # they answer one question, so any of them overrides all
+    stored = with_present_names(read_yaml(path)) if path else {}
+    rivals = {"test", "holdout", "folds"}  # each says what to test on, so giving one overrides all three in the file
     overridden = rivals if rivals & own.keys() else set()
     return {name: value for name, value in stored.items() if value is not None and name not in overridden} | own
 

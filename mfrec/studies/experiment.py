@@ -5,7 +5,7 @@ import json
 import os
 import platform
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -82,7 +82,7 @@ def run_experiment(plan: Plan, folder: str) -> Iterator[tuple[Result, bool]]:
         train, test, data_hash = _open(data, need)
         for seed in plan.seeds:  # outermost, so that a slow spell of the machine falls on all variants alike
             for variant, config in plan.variants.items():
-                settings = asdict(replace(config, seed=seed))
+                settings = replace(config, seed=seed).to_dict()
                 given = sorted((key, value) for key, value in settings.items() if value is not None)
                 path = runs / f"{hashlib.sha256(repr((data_hash, given)).encode()).hexdigest()[:16]}.json"
                 labels = {"dataset": data.name, "variant": variant, "seed": seed, "synthetic": bool(data.synthetic)}

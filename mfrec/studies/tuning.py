@@ -10,7 +10,16 @@ from functools import partial
 from typing import Any
 
 from mfrec.backends import check_runnable
-from mfrec.config import HARDWARE, IMPLICIT, Config, Reading, Run, sort_settings
+from mfrec.config import (
+    AUDIENCE_FACTORS,
+    HARDWARE,
+    Config,
+    Reading,
+    Run,
+    sort_settings,
+    with_first_names,
+    with_present_names,
+)
 from mfrec.data.hold.coo import Coo
 from mfrec.data.hold.store import Store
 from mfrec.data.ratings import Ratings, need_for, open_store
@@ -61,7 +70,7 @@ class Tuner:
 
     def _start(self) -> Settings:
         """The searched settings, as the default has them."""
-        names = [*REACH, "epochs", "factors"] + ["implicit"] * self.default.implicit
+        names = [*REACH, "epochs", "factors"] + ["audience_factors"] * self.default.audience_factors
         return {name: getattr(self.default, name) for name in names if name not in self.given}
 
     def _suggest(self, trial: Any) -> Settings:
@@ -70,7 +79,9 @@ class Tuner:
                 return float(f"{trial.suggest_float(name, usual / REACH[name], usual * REACH[name], log=True):.4g}")
             if name == "epochs":
                 return trial.suggest_int(name, 10, 60, log=True)
-            return trial.suggest_categorical(name, [True, False] if name == "implicit" else [3 * IMPLICIT, 128, 256])
+            return trial.suggest_categorical(
+                name, [True, False] if name == "audience_factors" else [3 * AUDIENCE_FACTORS, 128, 256]
+            )
 
         return {name: suggest(name, usual) for name, usual in self._start().items()}
 
@@ -160,7 +171,7 @@ class Tuner:
         winner = self._confirm(default, [t for t in ranked[:FINALISTS] if t.value < default.value], deadline)
         portable = {name: value for name, value in self.given.items() if name not in HARDWARE}
         return {
-            "config": portable | winner.user_attrs["settings"],
+            "config": with_first_names(portable | winner.user_attrs["settings"]),
             f"validation_{self.metric}": abs(winner.value),
             f"default_validation_{self.metric}": abs(default.value),
             "trials": len(ended),
@@ -172,5 +183,5 @@ class Tuner:
         if self._test is None:
             return {}
         common = self.given | {"test": Ratings(self._test)}
-        runs = {self.metric: common | winner, f"default_{self.metric}": common}
+        runs = {self.metric: common | with_present_names(winner), f"default_{self.metric}": common}
         return {name: run_to_end(Ratings(self.store), settings)[self.metric] for name, settings in runs.items()}

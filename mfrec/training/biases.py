@@ -20,7 +20,7 @@ def _trend(arrays: Arrays, counts: Array, sums: Array) -> Array:
     logs = np.arange(len(weights)) / 4
     powers = np.vander(logs - np.average(logs, weights=weights), 3) / (4, 1, 1)
     fitted = powers @ np.linalg.solve((powers.T * weights) @ powers + np.eye(3), powers.T @ totals)
-    # A row with one rating gets no credit in advance, or a lucky one could reach the top of every list.
+    # A positive prior fades out for rows with few ratings, or one lucky rating could put an item on every list.
     return arrays.asarray(np.minimum(fitted, fitted * (1 - np.exp(-logs))))[level] * (counts > 0)
 
 

@@ -10,9 +10,15 @@ from mfrec.backends.base import ROW, Job, Rows, State
 from mfrec.config import ADAPTIVE, HARDWARE, Config
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike, check_writable, remove_leftovers
-from mfrec.runtime.tensorfile import Format, expect
+from mfrec.runtime.tensorfile import Format, expect, stored_config
 
 CHECKPOINT = Format("checkpoint", 1)
+# The name in the file of each field of Rows.
+_STORED_AS = {field: field for field in Rows._fields} | {
+    "updates_per_epoch": "pace",
+    "last_step": "touched",
+    "in_fp32": "wide",
+}
 _MAY_CHANGE = (*HARDWARE, "keep_seen")
 
 
@@ -25,7 +31,7 @@ def claim(path: PathLike) -> None:
 
 
 class Checkpoint(NamedTuple):
-    asked: dict[str, Any]  # the settings as they were given
+    asked: Config  # the settings as they were given
     config: Config  # and as they were resolved
     data: dict[str, str]  # fingerprints of the ratings that steer training
     history: list[dict[str, Any]]
@@ -36,9 +42,9 @@ class Checkpoint(NamedTuple):
         tensors = {f"policy.{name}": array for name, array in self.policy.items()}
         for name, state in self.states.items():
             for side, rows in zip(("users", "items"), state, strict=True):
-                tensors |= {f"{name}.{side}.{part}": array for part, array in rows._asdict().items()}
-        facts = {"asked": self.asked, "config": asdict(self.config), "data": self.data, "history": self.history}
-        CHECKPOINT.write(path, tensors, facts)
+                tensors |= {f"{name}.{side}.{_STORED_AS[part]}": array for part, array in rows._asdict().items()}
+        settings = {"asked": self.asked.to_dict(), "config": self.config.to_dict()}
+        CHECKPOINT.write(path, tensors, settings | {"data": self.data, "history": self.history})
 
     @classmethod
     def load(cls, path: PathLike) -> "Checkpoint":
@@ -46,9 +52,8 @@ class Checkpoint(NamedTuple):
             names = {key.partition(".")[0] for key in tensors} - {"policy"} | {"last"}
             states = {name: (_rows(tensors, f"{name}.users."), _rows(tensors, f"{name}.items.")) for name in names}
             policy = {key.removeprefix("policy."): array for key, array in tensors.items() if key.startswith("policy.")}
-            # Settings that an older release did not have take their defaults.
-            asked = asdict(Config(**facts["asked"]))
-            return cls(asked, Config(**facts["config"]).resolved(), facts["data"], facts["history"], policy, states)
+            asked, config = stored_config(facts["asked"]), stored_config(facts["config"]).resolved()
+            return cls(asked, config, facts["data"], facts["history"], policy, states)
 
     def resumed_config(self, path: PathLike, asked: Config, data: dict[str, str]) -> Config:
         """The config to go on with, if this is the same run."""
@@ -57,24 +62,26 @@ class Checkpoint(NamedTuple):
             raise InputError(f"{path} was made with other ratings, or another split of them. {advice}")
         given = asdict(asked)
         for name, value in given.items():
-            if name not in _MAY_CHANGE and value not in (self.asked[name], getattr(self.config, name)):
+            if name not in _MAY_CHANGE and value not in (getattr(self.asked, name), getattr(self.config, name)):
                 now = "the default" if value is None else value
                 raise InputError(f"{path} was made with {name} {getattr(self.config, name)}, not {now}. {advice}")
         return Config(**asdict(self.config) | {name: given[name] for name in _MAY_CHANGE}).resolved()
 
-    def state_for(self, path: PathLike, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
+    def state_for(self, path: PathLike, job: Job, in_fp32: tuple[np.ndarray, np.ndarray]) -> State:
         """The last state, once it is sure to fit the job: kernels do not check bounds."""
         config = job.config
         mixed = config.precision in ADAPTIVE
-        for rows, start in (pair for state in self.states.values() for pair in zip(state, wide, strict=True)):
+        for rows, start in (pair for state in self.states.values() for pair in zip(state, in_fp32, strict=True)):
             shape = len(start), config.step_rule.moments, config.factors
-            if rows.moments.shape != shape or not (mixed or np.array_equal(rows.wide, start)):
+            if rows.moments.shape != shape or not (mixed or np.array_equal(rows.in_fp32, start)):
                 raise InputError(f"{path} is damaged: its tables do not fit its settings.")
         return self.states["last"]
 
 
 def _rows(tensors: dict[str, np.ndarray], prefix: str) -> Rows:
-    rows = Rows(*(tensors[prefix + part] for part in Rows._fields))
-    expect(rows.wide.dtype == bool and rows.moments.shape[::2] == rows.factors.shape, "tables")
-    expect(all(getattr(rows, part).shape == rows.factors.shape[:1] for part in ("wide", *(ROW.names or ()))), "tables")
+    rows = Rows(*(tensors[prefix + _STORED_AS[part]] for part in Rows._fields))
+    expect(rows.in_fp32.dtype == bool and rows.moments.shape[::2] == rows.factors.shape, "tables")
+    expect(
+        all(getattr(rows, part).shape == rows.factors.shape[:1] for part in ("in_fp32", *(ROW.names or ()))), "tables"
+    )
     return rows

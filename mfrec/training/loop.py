@@ -52,8 +52,8 @@ class Loop:
         try:
             for name, store in watched.items():
                 self.backend.watch(name, _in_indices_of(ratings, store))
-            wide = self.policy.wide[0][self.policy.groups[0]], self.policy.wide[1][self.policy.groups[1]]
-            self.backend.load(start(self.backend, self.job, wide))
+            in_fp32 = self.policy.in_fp32[0][self.policy.groups[0]], self.policy.in_fp32[1][self.policy.groups[1]]
+            self.backend.load(start(self.backend, self.job, in_fp32))
         except BaseException:
             self.backend.close()
             raise
@@ -104,14 +104,14 @@ class Loop:
             if outcome.gradients:
                 record |= policy.observe(number, outcome.gradients)
                 if any(record.get("promoted", {}).values()):
-                    backend.promote(policy.wide)
+                    backend.promote(policy.in_fp32)
             switching = working_time() - start if outcome.gradients else 0.0
-        wide_rows = sum(sizes[wide].sum() for sizes, wide in zip(self._group_sizes, policy.wide, strict=True))
+        fp32_rows = sum(sizes[in_fp32].sum() for sizes, in_fp32 in zip(self._group_sizes, policy.in_fp32, strict=True))
         record |= {
             "seconds": self.clock.phases["train"] - before,
             "sampling_seconds": outcome.sampling_seconds,
             "switching_seconds": switching,
-            "fp32_share": float(wide_rows / sum(sizes.sum() for sizes in self._group_sizes)),
+            "fp32_share": float(fp32_rows / sum(sizes.sum() for sizes in self._group_sizes)),
             "factor_bytes": backend.factor_bytes(),
         }
         with self.clock.phase("evaluate"):

@@ -48,13 +48,15 @@ def _scaled(config: Config, asked: Config, multiple: float) -> Config:
 
 
 def penalty_multiple(ratings: Store, asked: Config) -> float:
-    """Climb a ladder for as long as each rung is clearly better. Most real sets stay at 1."""
+    """Try ever larger penalties, and then ever smaller ones, while each is clearly better. Most real sets stay at 1."""
     config = asked.resolved()
     sample = dense_sample(ratings, min(max(len(ratings) // 4, SAMPLE[0]), SAMPLE[1]), config.seed)
     if len(sample) < FEWEST:
         return 1
     train, held = sample.split(HELD_OUT, config.seed, "random")
-    shared: dict[str, Any] = {name: getattr(config, name) for name in ("seed", "biases", "implicit", "reg_count")}
+    shared: dict[str, Any] = {
+        name: getattr(config, name) for name in ("seed", "biases", "audience_factors", "reg_count")
+    }
     short = Config(factors=min(config.factors, FACTORS), epochs=EPOCHS, backend="cpu", threads=1, **shared).resolved()
     loop = Loop(train, short, {}, Clock())
     loop.backend.watch("held", held)

@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -92,7 +92,9 @@ class Trainer:
         path = self._run.checkpoint
         saved = Checkpoint.load(path)
         config = saved.resumed_config(path, asked, self._fingerprints())
-        loop = Loop(self._train, config, self._held, self._clock, lambda _, job, wide: saved.state_for(path, job, wide))
+        loop = Loop(
+            self._train, config, self._held, self._clock, lambda _, job, in_fp32: saved.state_for(path, job, in_fp32)
+        )
         loop.go_on_from(saved.history, saved.policy, saved.states.get("best"))
         return loop
 
@@ -122,7 +124,7 @@ class Trainer:
     @property
     def config(self) -> dict[str, Any]:
         """The resolved settings."""
-        return asdict(replace(self._loop.config, backend=self._loop.backend.name))
+        return replace(self._loop.config, backend=self._loop.backend.name).to_dict()
 
     @property
     def history(self) -> list[Record]:
@@ -142,9 +144,7 @@ class Trainer:
         self._model = None
         if self._run.checkpoint:
             states = loop.checkpoint_states()
-            saved = Checkpoint(
-                asdict(self._asked), loop.config, self._fingerprints(), loop.history, loop.policy.memory, states
-            )
+            saved = Checkpoint(self._asked, loop.config, self._fingerprints(), loop.history, loop.policy.memory, states)
             saved.save(self._run.checkpoint)
         return copy.deepcopy(record)
 

@@ -26,12 +26,12 @@ INERTIA = 2.0
 
 def _settings_for(model: Model) -> dict[str, Any]:
     """The model's own settings, as far as they suit a short run on a few rows."""
-    config = Config(**model.config)
+    config = Config.from_dict(model.config)
     return model.config | {
         "epochs": -(-config.epochs // 2),  # most rows start trained, and more epochs gain next to nothing
         "optimizer": "rowwise",
         "lr": config.lr if config.optimizer == "rowwise" else None,
-        "implicit": False,  # a new item has no fixed factors, so it learns them all
+        "audience_factors": False,  # a new item has no fixed factors, so it learns them all
         "precision": "fp16" if model.item_factors.dtype == np.float16 else "fp32",
         "backend": "cpu",
         "keep_seen": False,  # the new pairs are added to the model's own lists
@@ -61,15 +61,15 @@ class _Updater(Trainer):
         scale = old.scale._replace(low=min(old.scale.low, new.summary.low), high=max(old.scale.high, new.summary.high))
         return Loop(new, asked.resolved(), {}, self._clock, self._warm_start, scale)
 
-    def _warm_start(self, backend: Backend, job: Job, wide: tuple[np.ndarray, np.ndarray]) -> State:
+    def _warm_start(self, backend: Backend, job: Job, in_fp32: tuple[np.ndarray, np.ndarray]) -> State:
         config, old = job.config, self._addition.weights
-        users, items = (random_rows(backend.arrays, job.counts[n], wide[n], config, n) for n in (0, 1))
+        users, items = (random_rows(backend.arrays, job.counts[n], in_fp32[n], config, n) for n in (0, 1))
         for n, (rows, side) in enumerate(((users, old.users), (items, old.items))):
             trained = np.flatnonzero(self._old_counts[n])
             rows.factors[trained] = side.factors[self._addition.known[n][trained]]
             rows.bias[trained] = side.biases[self._addition.known[n][trained]] / old.scale.unit
             rows.prior[:] = rows.bias
-            rows.pace[:] += (INERTIA * self._old_counts[n]) ** 2
+            rows.updates_per_epoch[:] += (INERTIA * self._old_counts[n]) ** 2
             rows.reg[:] = config.penalties(self._counts[n])
         if config.biases and config.objective.predicts_ratings:
             initial_biases(backend, job.counts, (users, items), 2, (self._old_counts[0] == 0, self._old_counts[1] == 0))

@@ -22,7 +22,7 @@ import mfrec
 from mfrec.backends.cuda import device, kernel
 
 PRECISIONS = [("fp32", "nearest"), *((p, r) for p in ("fp16", "mascot") for r in ("nearest", "stochastic"))]
-MODELS = [{}, {"implicit": False}, {"optimizer": "sgd", "biases": False, "reg_count": 0}]
+MODELS = [{}, {"audience_factors": False}, {"optimizer": "sgd", "biases": False, "reg_count": 0}]
 VARIANTS = [{"factors": 128, "precision": p, "rounding": r, **model} for p, r in PRECISIONS for model in MODELS]
 # Each number of lanes, full and part empty, in the variant that needs the most registers.
 VARIANTS += [{"factors": k, "precision": "mascot", "rounding": "stochastic"} for k in (7, 32, 64, 100, 200, 512, 1024)]

@@ -56,7 +56,7 @@ def open_loop(backend, ratings, **settings):
 def run_cpu(backend, epoch):
     """Run an epoch. Returns its outcome, and its visits for the reference."""
     engine, visits = backend.engine, []
-    kernel = type(engine)._kernel(engine, epoch, backend.bands[1])
+    kernel = type(engine)._kernel(engine, epoch)
 
     def spy(ratings, users, items, step, *rest):
         a, b = (

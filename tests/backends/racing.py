@@ -13,12 +13,12 @@ import torch
 
 from mfrec.backends.cuda import device, kernel
 
-BIAS, PRIOR, LR, KEEP, BIAS_LOSS = map(kernel.COLUMNS.index, ("bias", "prior", "lr", "keep", "bias_loss"))
+BIAS, PRIOR, LR, SHRINK, BIAS_DECAY = map(kernel.COLUMNS.index, ("bias", "prior", "lr", "shrink", "bias_decay"))
 
 
 @numba.njit(fastmath={"reassoc", "contract"})
 def _next_bias(state, bias, error, bias_step):
-    return bias + state[BIAS_LOSS] * (state[PRIOR] - bias) + bias_step * state[LR] * error
+    return bias + state[BIAS_DECAY] * (state[PRIOR] - bias) + bias_step * state[LR] * error
 
 
 @numba.njit(fastmath={"reassoc", "contract"})
@@ -50,8 +50,8 @@ def _race(programs, user, item, value, users, items, user_state, item_state, sta
             biases[n, 0] = _next_bias(ours, biases[n, 0], error, bias_step)
             biases[n, 1] = _next_bias(theirs, theirs[BIAS], error, bias_step)
             for f in range(len(p)):
-                moved[n, f] = theirs[KEEP] * q[f] + theirs[LR] * error * p[f]
-                p[f] = ours[KEEP] * p[f] + ours[LR] * error * q[f]
+                moved[n, f] = theirs[SHRINK] * q[f] + theirs[LR] * error * p[f]
+                p[f] = ours[SHRINK] * p[f] + ours[LR] * error * q[f]
         for n in range(programs):
             if at[n] < stop[n]:
                 u, i = user[at[n]], item[at[n]]

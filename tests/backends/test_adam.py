@@ -4,7 +4,7 @@ import pytest
 import mfrec
 from mfrec.backends.base import Epoch
 from mfrec.backends.cpu import adam
-from mfrec.config import IMPLICIT
+from mfrec.config import AUDIENCE_FACTORS
 from tests.backends.harness import open_loop, random_ratings, run_cpu
 
 B1, B2 = adam.BETAS
@@ -28,7 +28,7 @@ class DenseAdam:
             p, q = self.factors[0][u].copy(), self.factors[1][i].copy()
             error = (rating - self.job.scale.mean) / self.job.scale.unit - p @ q
             for side, row, g in ((0, u, error * q - self.reg[0][u] * p), (1, i, error * p - self.reg[1][i] * q)):
-                g[: IMPLICIT * self.job.config.implicit * side] = 0
+                g[: AUDIENCE_FACTORS * self.job.config.audience_factors * side] = 0
                 self.m[side][row] += (1 - B1) * g
                 self.v[side][row] += (1 - B2) * g**2
                 push = (1 - B1) * g if (side, row) in self.moved else self.m[side][row]
@@ -44,7 +44,7 @@ def test_lazy_moments_equal_dense_ones(factors, count):
         for number in range(2):
             dense.run(run_cpu(loop.backend, Epoch(number, 0.003, 0))[1], 0.003)
         for side, rows in enumerate(loop.backend.export()):
-            missed = (dense.step - rows.touched)[:, None]
+            missed = (dense.step - rows.last_step)[:, None]
             assert missed[:-1].max() > 5
             np.testing.assert_allclose(rows.moments[:, 0] * B1**missed, dense.m[side], rtol=1e-3, atol=1e-6)
             np.testing.assert_allclose(rows.moments[:, 1] * B2**missed, dense.v[side], rtol=1e-3, atol=1e-9)

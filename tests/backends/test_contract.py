@@ -75,7 +75,7 @@ def test_fp16_follows_the_reference(name, model, rounding):
         )
         state = exported(loop.backend)
         assert state[0].factors.dtype == np.float16
-        assert loop.backend.factor_bytes() == 2 * 16 * sum(len(rows.wide) for rows in state)
+        assert loop.backend.factor_bytes() == 2 * 16 * sum(len(rows.in_fp32) for rows in state)
 
 
 @pytest.mark.parametrize("precision", ["mascot", "switch"])
@@ -94,13 +94,13 @@ def test_sampling_and_promotion(name, model, precision):
             for side in (0, 1):
                 assert gradients[side][:, -1].sum() > 0
                 np.testing.assert_allclose(outcome.gradients[side], gradients[side], rtol=5e-3, atol=5e-3)
-            wide = tuple(np.arange(job.group_counts[side]) <= number - side for side in (0, 1))
+            in_fp32 = tuple(np.arange(job.group_counts[side]) <= number - side for side in (0, 1))
             before = exported(backend)
-            backend.promote(wide)
-            reference.promote(wide)
+            backend.promote(in_fp32)
+            reference.promote(in_fp32)
             for old, new in zip(before, exported(backend), strict=True):
                 np.testing.assert_array_equal(old.factors, new.factors)
-            assert backend.factor_bytes() == 2 * 16 * sum(len(rows) + rows.sum() for rows in reference.wide)
+            assert backend.factor_bytes() == 2 * 16 * sum(len(rows) + rows.sum() for rows in reference.in_fp32)
         backend.close()
 
 

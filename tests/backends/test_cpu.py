@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mfrec
-from mfrec.backends.base import HALF, Epoch
+from mfrec.backends.base import FP16, Epoch
 from mfrec.backends.cpu import schedule, simd, tables
 from mfrec.backends.cpu.baselines import fixed_point
-from mfrec.backends.cpu.sgd import Step, Variant, sgd_kernel
+from mfrec.backends.cpu.sgd import sgd_kernel
+from mfrec.backends.cpu.step import Step, Variant
 from mfrec.data.hold.record import packed_dtype
 from mfrec.training.finish import _disk_array
 from tests.backends.harness import open_loop, random_ratings, run_cpu
@@ -62,7 +63,7 @@ def test_one_thread_follows_the_reference_over_several_blocks(order):
 
 
 @given(st.integers(1, 3), st.integers(1, 3), st.integers(0, 1000))
-def test_the_two_lanes_may_meet_on_any_row(users, items, seed):
+def test_the_two_streams_may_meet_on_any_row(users, items, seed):
     count = int(np.random.default_rng(seed).integers(1, users * items + 1))
     with open_loop("cpu", random_ratings(users, items, count, seed), order="shuffled", seed=seed) as loop:
         reference, epoch = Reference(loop.backend.export(), loop.job), Epoch(0, 0.2, 0)
@@ -88,7 +89,7 @@ def test_a_row_beyond_32_bit_offsets():
     users, items = _disk_array((row + 2) * width, np.uint16), np.full(width, 0.25, np.float16)  # a sparse file
     step = Step(*map(np.float32, (0.5, 0, 0, 0, 1, np.inf)), 0, False, 32, 0)
     ratings = np.array([(row, 0, 4)], packed_dtype())
-    sgd_kernel(Variant("squared", width, HALF, False, False, False, 0))(
+    sgd_kernel(Variant("squared", width, FP16, False, False, False, 0))(
         ratings, band(users), band(items.view(np.uint16)), step, (nothing,) * 2
     )
     table = users.view(np.float16).reshape(-1, width)

@@ -4,10 +4,10 @@ from scipy.special import logsumexp
 
 import mfrec
 from mfrec.backends.arrays import Arrays
-from mfrec.backends.base import WIDE, Rows, padded
+from mfrec.backends.base import FP32, Rows, padded
 from mfrec.backends.cpu import tables
-from mfrec.backends.cpu.sgd import Step, Variant, set_steps
 from mfrec.backends.cpu.softmax import scratch, softmax_kernel
+from mfrec.backends.cpu.step import Step, Variant, set_steps
 from mfrec.config import Config
 from mfrec.data.hold.record import packed_dtype
 from mfrec.training.initial import random_rows
@@ -27,16 +27,16 @@ def step_once(p, q, biases, positives, count, lr):
         random_rows(Arrays(1), np.ones(len(values), int), np.ones(len(values), bool), config, 0) for values in ([p], q)
     ]
     sides[0].factors[:], sides[1].factors[:], sides[1].bias[:] = p, q, biases
-    bands = [tables.pack(side, np.zeros(len(q), np.int32), np.arange(len(side.wide)), WIDE) for side in sides]
+    bands = [tables.pack(side, np.zeros(len(q), np.int32), np.arange(len(side.in_fp32)), FP32) for side in sides]
     for band in bands:
         set_steps(band.state, f32(lr), f32(0), f32(1))
     ratings, room = np.array([(0, item, 1) for item in positives], packed_dtype()), scratch(count)
     step = Step(*map(f32, (0, 0, 1, 0, 1, np.inf)), 5, False, 32, 0)
-    loss = softmax_kernel(Variant("softmax", padded(len(p)), WIDE, False, True, False, 0))(
+    loss = softmax_kernel(Variant("softmax", padded(len(p)), FP32, False, True, False, 0))(
         ratings, *bands, step, np.arange(len(q)), count, room
     )
     for band, side in zip(bands, sides, strict=True):
-        tables.unpack(band, WIDE, side, np.arange(len(side.wide)))
+        tables.unpack(band, FP32, side, np.arange(len(side.in_fp32)))
     return loss, room[0][16 : 16 + count], (sides[0].factors[0], sides[1].factors, sides[1].bias)
 
 

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -71,7 +73,7 @@ def test_a_truncated_or_scratched_file_never_crashes(tmp_path_factory, data):
 @pytest.mark.parametrize(
     ("tensors", "header", "message"),
     [
-        ({}, {"version": "99"}, "newer mfrec"),
+        ({}, {"version": "99"}, "newer version"),
         ({}, {"format": "pt"}, "not an mfrec model"),
         ({"seen_items": np.array([5], np.int32)}, {}, "damaged"),
         ({"item_factors": np.array([[-np.inf]], np.float16)}, {}, "damaged"),
@@ -86,3 +88,25 @@ def test_foreign_files_are_refused(tmp_path, tensors, header, message):
     save_file(load_file(path) | tensors, path, header)
     with pytest.raises(mfrec.InputError, match=message):
         mfrec.load(path)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"dropout": 0.1}, "newer version of mfrec .it has the setting 'dropout'"),
+        ({"loss": "warp"}, "newer version of mfrec .it has loss 'warp'"),
+        ({"factors": -1}, "damaged"),
+    ],
+)
+def test_a_setting_from_a_newer_release_is_not_called_damage(tmp_path, small, config, message):
+    paths = {"model": tmp_path / "model", "checkpoint": tmp_path / "checkpoint"}
+    run = {"factors": 16, "epochs": 1, "checkpoint": paths["checkpoint"], "resume": True}
+    mfrec.train(small, **run).save(paths["model"])
+    for path in paths.values():
+        with safe_open(path, "numpy") as file:
+            header = file.metadata()
+        facts = json.loads(header["facts"])
+        save_file(load_file(path), path, header | {"facts": json.dumps(facts | {"config": facts["config"] | config})})
+    for opening in (lambda: mfrec.load(paths["model"]), lambda: mfrec.train(small, **run)):
+        with pytest.raises(mfrec.InputError, match=message):
+            opening()

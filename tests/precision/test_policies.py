@@ -44,14 +44,14 @@ def test_mascot_promotes_for_good_and_leaves_groups_without_samples():
     assert record["statistic"] == {"users": [21, 10.5, None], "items": [19, 1]}
     assert record["promoted"] == {"users": [0], "items": []}
     assert policy.observe(9, (gradients(1, 50, 0), gradients(25, 50)))["promoted"] == {"users": [1], "items": [0]}
-    assert [wide.tolist() for wide in policy.wide] == [[True, True, False], [True, False]]
+    assert [in_fp32.tolist() for in_fp32 in policy.in_fp32] == [[True, True, False], [True, False]]
 
 
 def test_switch_pools_both_sides():
     policy = policy_for(Config(precision="switch").resolved(), COUNTS)
     policy.observe(5, (gradients(1), gradients(1)))
     assert policy.observe(9, (gradients(1), gradients(9)))["statistic"] == {"users": [4], "items": [4]}
-    assert policy.wide[0].all() and policy.wide[1].all() and not policy.samples(13)
+    assert policy.in_fp32[0].all() and policy.in_fp32[1].all() and not policy.samples(13)
 
 
 def test_muppet_widens_when_diversity_falls():

@@ -7,7 +7,7 @@ import pytest
 
 import mfrec
 from mfrec.backends.cpu.backend import CpuBackend
-from mfrec.config import IMPLICIT, Config
+from mfrec.config import AUDIENCE_FACTORS, Config
 from mfrec.training import pilot
 from tests.helpers import BEST_PEERS, ratings_of, same_factors
 
@@ -44,8 +44,8 @@ def test_implicit_factors_tell_audiences_apart_and_are_never_trained():
     item = 2 * random.integers(40, size=8000) + user % 2  # two audiences, each with items of its own
     ratings = mfrec.Ratings.from_arrays(user, item, random.integers(1, 6, 8000))
     short, long = (mfrec.train(ratings, factors=32, epochs=epochs) for epochs in (8, 16))
-    fixed = long.item_factors[:, :IMPLICIT]
-    np.testing.assert_array_equal(short.item_factors[:, :IMPLICIT], fixed)
+    fixed = long.item_factors[:, :AUDIENCE_FACTORS]
+    np.testing.assert_array_equal(short.item_factors[:, :AUDIENCE_FACTORS], fixed)
     odd = long.item_ids.astype(int) % 2 == 1
     assert (fixed[odd] @ fixed[odd].T).mean() > 0.1 > -0.1 > (fixed[odd] @ fixed[~odd].T).mean()
 

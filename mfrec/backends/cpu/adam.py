@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from mfrec.backends.cpu import simd
-from mfrec.backends.cpu.sgd import AHEAD, Step, Variant, advance
+from mfrec.backends.cpu.step import AHEAD, Step, Variant, update_bias
 from mfrec.backends.cpu.tables import Band, prefetch, read, write
 from mfrec.backends.cpu.terms import loss_terms, source_hash, weight_of
 from mfrec.runtime.jit import below, inline, kernel
 
 f32 = np.float32
 BETAS = (0.9, 0.999)
-EPSILON = 1e-8  # under the root
-# A step is a minibatch. With one rating a step, the moments of all but the hottest rows would decay to nothing.
+EPSILON = 1e-8  # added to v before its square root is taken
+# A step is a minibatch. With one rating a step, the moments of all but the most rated rows would decay to nothing.
 STEPS_PER_EPOCH = 128
 # beta ** n. A row is touched in every epoch, so n stays far below the table's end, where both are next to 0.
 POWERS = (np.array(BETAS) ** np.arange(1 << 14)[:, None]).astype(f32)
@@ -32,8 +32,8 @@ def _direction(band: Band, n: int, gradient: Any, now: int, powers: np.ndarray, 
     A row that is touched again within a step has had its momentum, and moves only by what the gradient adds to m.
     """
     row, offset = band.state[n], np.int64(n) * 2 * width
-    missed = np.uint64(min(max(now - row.touched, 0), len(powers) - 1))  # another thread may be a step ahead
-    row.touched = max(now, row.touched)
+    missed = np.uint64(min(max(now - row.last_step, 0), len(powers) - 1))  # another thread may be a step ahead
+    row.last_step = max(now, row.last_step)
     old, new = powers[missed, 0] * simd.load(band.moments, offset, width), _NEW * gradient
     square = powers[missed, 1] * simd.load(band.moments, offset + width, width) + _NEW_SQUARE * gradient * gradient
     simd.store(band.moments, offset, old + new)
@@ -70,8 +70,8 @@ def adam_kernel(variant: Variant) -> Any:
             term, error = loss_terms(loss_name, (ratings[n].value - step.mean) * step.per_unit, prediction)
             loss += weight_of(ratings[n]) * term
             error = weight_of(ratings[n]) * max(min(error, step.limit), -step.limit)
-            advance(users.state[u], error, step)
-            advance(items.state[i], error, step)
+            update_bias(users.state[u], error, step)
+            update_bias(items.state[i], error, step)
             noise = below(step.noise + n, 2**32 - 1) if stochastic else 0
             for_q = simd.splice(simd.zeros(width), error * p - items.state[i].reg * q, frozen)
             p = p + lr * _direction(users, u, error * q - users.state[u].reg * p, now, powers, width)

@@ -3,29 +3,30 @@
 import numpy as np
 
 from mfrec.backends.arrays import Arrays
-from mfrec.backends.base import HALF, Epoch, Job, Outcome, State, combined, padded, storage_of
+from mfrec.backends.base import FP16, Epoch, Job, Outcome, State, combined, padded, storage_of
 from mfrec.backends.cpu import simd, tables
 from mfrec.backends.cpu.engine import Bands, Engine
 from mfrec.backends.cpu.schedule import turns
 from mfrec.data.hold.blocks import Blocks, Plan, fastest_bands, most_bands
 from mfrec.data.hold.store import Store
 
-DETERMINISTIC_THREADS = 8  # the bands must not depend on the real number of threads
+DETERMINISTIC_THREADS = 8  # a deterministic run is laid out for this many, so that the real number changes nothing
 
 
 def plan_for(job: Job, shares: int = 1) -> Plan:
     """The number of bands is a multiple of `shares`."""
     config, ratings = job.config, job.ratings
     if not config.objective.pointwise:
-        # Negatives come from the block's own item band. Every draw writes its item, so threads that share a band are
-        # slower than one. But bands shorten the runs of positives that share a draw.
+        # Negatives come from the block's own item band, and each one is written to. Threads that shared a band would
+        # pass its cache lines back and forth, and be slower than one thread, so each gets a band. The limit is that
+        # more bands leave a user fewer positives in a block, and those share the cost of one draw of negatives.
         users, items = (int(np.count_nonzero(side)) for side in job.counts)
         enough = min(len(ratings) // (8 * users), items // 500, most_bands(len(ratings)))
         return Plan(max(1, min(config.threads, enough)), config.seed, config.threads, by_user=True, exact_bands=True)
     if config.order == "shuffled":
         bands = min(DETERMINISTIC_THREADS, most_bands(len(ratings))) if config.deterministic else 1
     else:
-        row_bytes = padded(config.factors) * (2 if storage_of(config) == HALF else 4)
+        row_bytes = padded(config.factors) * (2 if storage_of(config) == FP16 else 4)
         threads = DETERMINISTIC_THREADS if config.deterministic else config.threads
         bands = fastest_bands(ratings.summary.counts, row_bytes, threads)
     by_user = config.order == "users"
@@ -64,8 +65,8 @@ class CpuBackend:
         parts = turns(self.job.config.order, len(self.sides[0]), epoch.number)
         return combined([self.engine.sweep(*self.bands, epoch, turn) for turn in parts])
 
-    def promote(self, wide: tuple[np.ndarray, np.ndarray]) -> None:
-        for bands, groups in zip(self.bands, wide, strict=True):
+    def promote(self, in_fp32: tuple[np.ndarray, np.ndarray]) -> None:
+        for bands, groups in zip(self.bands, in_fp32, strict=True):
             self.engine.promote(bands, groups)
 
     def watch(self, name: str, ratings: Store) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.backends.base import WIDE
+from mfrec.backends.base import FP32
 from mfrec.backends.cpu import simd
-from mfrec.backends.cpu.sgd import Step, add_sample
+from mfrec.backends.cpu.step import Step, add_sample
 from mfrec.backends.cpu.tables import Band, read, write
 from mfrec.runtime.jit import helper, kernel
 
@@ -34,9 +34,9 @@ def adapt(row: Any, state: tuple[int, float, float]) -> tuple[int, float, float]
     bits, wait, average = state
     if wait > 0:
         return bits, wait - 1, average
-    size, ones = simd.absolute(row), row * 0 + 1
-    total = max(simd.dot(size, ones), 1e-30)
-    error = math.log2(1 + abs(total - simd.dot(simd.absolute(fixed_point(row, 8)), ones)) / total)
+    size = simd.absolute(row)
+    total = max(simd.total(size), 1e-30)
+    error = math.log2(1 + abs(total - simd.total(simd.absolute(fixed_point(row, 8)))) / total)
     change = 0.04 * (simd.largest(size) - average)
     return 8 if error <= AFP_TOLERANCE else 16, 0.1 / max(100 * error**2, abs(change), 1e-12) - 2, average + change
 
@@ -51,11 +51,11 @@ def baseline_kernel(method: str, width: int) -> Any:
         for_p = for_q = for_g = (step.bits, 0.0, 0.0)
         for n in range(len(ratings)):
             u, i = ratings[n].user, ratings[n].item
-            p, q = read(users, u, WIDE, width), read(items, i, WIDE, width)
+            p, q = read(users, u, FP32, width), read(items, i, FP32, width)
             rating = (ratings[n].value - step.mean) * step.per_unit
             if mpt:
                 low_p, low_q = simd.as_half(p), simd.as_half(q)
-                error = rating - simd.dot(simd.as_half(low_p * low_q), simd.zeros(width) + 1)
+                error = rating - simd.total(simd.as_half(low_p * low_q))
                 scaled = simd.as_half(simd.zeros(width) + error * LOSS_SCALE)
                 g_p = simd.as_half(scaled * low_q - users.state[u].reg * LOSS_SCALE * low_p) * (1 / LOSS_SCALE)
                 g_q = simd.as_half(scaled * low_p - items.state[i].reg * LOSS_SCALE * low_q) * (1 / LOSS_SCALE)
@@ -71,8 +71,8 @@ def baseline_kernel(method: str, width: int) -> Any:
             if step.sample:
                 add_sample(sums[0], 0, g_p, width)
                 add_sample(sums[1], 0, g_q, width)
-            write(users, u, p + step.lr * g_p, WIDE, width, False, 0)
-            write(items, i, q + step.lr * g_q, WIDE, width, False, 0)
+            write(users, u, p + step.lr * g_p, FP32, width, False, 0)
+            write(items, i, q + step.lr * g_q, FP32, width, False, 0)
             loss += error * error / 2
         return loss
 

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.backends.base import BIAS_STEP, WIDE, Epoch, Outcome, error_limit, has_row_state, padded, storage_of
+from mfrec.backends.base import BIAS_STEP, FP32, Epoch, Outcome, error_limit, has_row_state, padded, storage_of
 from mfrec.backends.cpu import schedule, simd
 from mfrec.backends.cpu.reductions import error_kernel, sum_kernel
 from mfrec.backends.cpu.schedule import Cell, Task, Turn
-from mfrec.backends.cpu.sgd import Step, Variant, set_steps, sgd_kernel
+from mfrec.backends.cpu.sgd import sgd_kernel
+from mfrec.backends.cpu.step import Step, Variant, set_steps
 from mfrec.backends.cpu.tables import Band, promoted
-from mfrec.config import BASELINES, IMPLICIT, Config
+from mfrec.config import AUDIENCE_FACTORS, BASELINES, Config
 from mfrec.data.hold.blocks import Blocks
 from mfrec.errors import InputError
 from mfrec.objectives.scale import Scale
@@ -25,13 +26,19 @@ class Engine:
     def __init__(self, config: Config, scale: Scale, blocks: Blocks, group_counts: tuple[int, int]) -> None:
         self.config, self.scale, self.blocks, self.group_counts = config, scale, blocks, group_counts
         self.width, self.storage = padded(config.factors), storage_of(config)
-        if (self.storage != WIDE or config.precision == "mpt") and not simd.has_half():
+        if (self.storage != FP32 or config.precision == "mpt") and not simd.has_half():
             raise InputError(f"--precision {config.precision} needs a CPU with half conversion (F16C). Use fp32 here.")
-        stochastic = self.storage != WIDE and config.rounding == "stochastic"
+        stochastic = self.storage != FP32 and config.rounding == "stochastic"
         self.limit = error_limit(config, scale)
         per_row, clipped = has_row_state(config), self.limit < math.inf
         self.variant = Variant(
-            config.loss, self.width, self.storage, stochastic, per_row, clipped, IMPLICIT * config.implicit
+            config.loss,
+            self.width,
+            self.storage,
+            stochastic,
+            per_row,
+            clipped,
+            AUDIENCE_FACTORS * config.audience_factors,
         )
         self._ratings = int(blocks.sizes.sum())
 
@@ -47,7 +54,7 @@ class Engine:
             return longest
         return min(longest, max(schedule.SHORTEST_TASK // self.width, self._ratings // (16 * config.threads)))
 
-    def _kernel(self, epoch: Epoch, items: Bands) -> Any:
+    def _kernel(self, epoch: Epoch) -> Any:
         if self.config.precision in BASELINES and (self.config.precision != "muppet" or epoch.bits < 32):
             from mfrec.backends.cpu.baselines import baseline_kernel
 
@@ -56,8 +63,12 @@ class Engine:
             from mfrec.backends.cpu.softmax import scratch, softmax_kernel
 
             kernel, negatives = softmax_kernel(self.variant), self.config.negatives
-            pools = {id(band): np.flatnonzero(band.state["pace"]) for band in items.values()}  # items with ratings
-            return lambda *given: kernel(*given[:4], pools[id(given[2])], negatives, scratch(negatives))
+
+            def with_negatives(ratings: np.ndarray, users: Band, items: Band, step: Step, _: object) -> float:
+                rated = np.flatnonzero(items.state["updates_per_epoch"])
+                return kernel(ratings, users, items, step, rated, negatives, scratch(negatives))
+
+            return with_negatives
         if self.config.step_rule.moments:
             from mfrec.backends.cpu.adam import POWERS, adam_kernel, batch_size
 
@@ -72,7 +83,7 @@ class Engine:
         tasks = schedule.plan_tasks(rounds, turn.size(self.blocks.sizes), self._longest_task(), random)
         total = sum(task.rows.stop - task.rows.start for task in tasks)
         salt = int(random.integers(2**62))
-        kernel, stride = self._kernel(epoch, items), self.width + simd.LANES
+        kernel, stride = self._kernel(epoch), self.width + simd.LANES
         common = Step(
             lr=f32(epoch.lr),
             reg=f32(config.reg),
@@ -87,7 +98,7 @@ class Engine:
         )
         if self.variant.per_row:
             for band in (*users.values(), *items.values()):
-                set_steps(band.state, common.lr, f32(epoch.age), common.bias_step)
+                set_steps(band.state, common.lr, f32(epoch.decay), common.bias_step)
         no_sums = (np.empty(0, f32),) * 2
 
         def run(task: Task) -> tuple[float, Any, float]:
@@ -97,7 +108,8 @@ class Engine:
             bands = users[task.cell[0]], items[task.cell[1]]
             if not epoch.sample:
                 return kernel(ratings, *bands, step, no_sums), None, 0.0
-            # A new window each time: with the same one, its own residuals would mask any growth of the statistic.
+            # Each check samples other ratings. The same ones would keep their own errors from check to check, and
+            # those would hide any growth of the statistic.
             size = math.ceil(len(ratings) * config.sample_share)
             first = step.noise % (len(ratings) - size + 1)
             others = ratings[first + size :], ratings[:first]
@@ -121,11 +133,11 @@ class Engine:
         seconds = sum(result[2] for result in results) / threads + time.perf_counter() - start
         return Outcome(loss, (gradients[0][:, kept], gradients[1][:, kept]), seconds)
 
-    def promote(self, bands: Bands, wide: np.ndarray) -> None:
+    def promote(self, bands: Bands, in_fp32: np.ndarray) -> None:
         """Band by band and in place, so that the tables are never held twice."""
 
         def widen(n: int) -> None:
-            bands[n] = promoted(bands[n], wide, self.width)
+            bands[n] = promoted(bands[n], in_fp32, self.width)
 
         parallel(widen, list(bands), self.config.threads)
 

@@ -8,8 +8,8 @@ import numpy as np
 from mfrec.runtime.threads import cut
 
 Cell = tuple[int, int]
-LONGEST_TASK = 1 << 26  # ratings * factors: some milliseconds, so that an interrupt is seen soon
-SHORTEST_TASK = 1 << 20  # less does not pay for waking a thread
+LONGEST_TASK = 1 << 26  # in ratings * factors. It takes some milliseconds, so an interrupt is seen soon.
+SHORTEST_TASK = 1 << 20  # a shorter task takes less time than waking a thread for it
 
 
 class Turn(NamedTuple):
@@ -26,9 +26,10 @@ class Turn(NamedTuple):
 
 
 def turns(order: str, bands: int, epoch: int) -> list[Turn]:
-    """Shuffled order asks for well-mixed ratings, and that matters most while the factors grow out of the noise.
+    """In shuffled order, the first two epochs go through the blocks 16 times, taking a slice of each.
 
-    In whole blocks, each pair of bands would grow a direction of its own for the mean rating.
+    Without biases, the factors first learn the mean rating. Trained one whole block at a time, each pair of bands
+    would learn it along a different direction, which later epochs do not fully undo.
     """
     count = 16 if order == "shuffled" and bands > 1 and epoch < 2 else 1
     return [Turn(number, count) for number in range(count)]

@@ -1,4 +1,20 @@
-"""The SGD kernel: one source for every pointwise loss, width and precision."""
+"""The SGD kernel: one source for every pointwise loss, width and precision.
+
+With e the loss's coefficient (for squared loss, r - b_u - b_i - p.q) and from the old values, each rating makes
+
+    p += lr_u * (e * q - reg_u * p)        q += lr_i * (e * p - reg_i * q)
+
+Arithmetic is float32. Other threads may write the same rows, and updates that are lost that way are accepted.
+
+Three things make it fast:
+
+- A user's row is *held* in a buffer on the stack for as long as that user's ratings last, as p = scale * held. The
+  penalty then costs one multiplication of `scale`, and fp16 costs no conversion.
+- Even and odd ratings form two *streams*, each with its own held user. One stream works while the other waits for the
+  sum of its dot product.
+- One pass over the rows, LANES factors at a time, makes an update and also the stream's next dot product. Whole rows
+  would not fit AVX2's 16 registers, so barriers keep the compiler from trying that and then spilling them.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,77 +24,68 @@ import numpy as np
 from mfrec.backends.base import MIXED
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.simd import LANES
-from mfrec.backends.cpu.tables import Band, Place, locate, prefetch, read, read_piece, write_piece
+from mfrec.backends.cpu.step import Step, Variant, add_sample, update_bias
+from mfrec.backends.cpu.tables import Band, Place, held_product, locate, prefetch, read, read_piece, write_piece
 from mfrec.backends.cpu.terms import loss_terms, source_hash, weight_of
 from mfrec.runtime.jit import helper, inline, kernel
 
 f32 = np.float32
 SMALLEST_SCALE = f32(1e-6)  # of a held row; below it the row is stored, so that a division by it stays finite
-AHEAD = 10  # ratings between a prefetch and its use
 
 
-class Variant(NamedTuple):
-    """What is fixed when a kernel is compiled."""
+class _Change(NamedTuple):
+    """How one rating changes its item: q = shrink * q + gain * held, from the factor `first` on."""
 
-    loss: str
-    width: int
-    storage: int
-    stochastic: bool
-    per_row: bool
-    clipped: bool  # errors are limited
-    frozen: int  # leading item factors that are not trained
-    ahead: int = AHEAD  # 0 turns prefetching off, for the benchmark of techniques
-
-
-class Step(NamedTuple):
-    """What is fixed for one chunk of ratings."""
-
-    lr: f32  # unless per_row
-    reg: f32  # likewise
-    bias_step: f32
-    mean: f32
-    per_unit: f32
-    limit: f32  # of the error
-    noise: int  # the first state of the rounding noise
-    sample: bool  # sum the gradients by group, if MIXED
-    bits: int  # muppet's
-    position: int  # ratings of the whole run before this chunk
-
-
-@kernel
-def set_steps(state: np.ndarray, lr: f32, age: f32, bias_step: f32) -> None:
-    """Once an epoch, not at each update: scalar work competes with the vectors for the same units."""
-    for n in range(len(state)):
-        row = state[n]
-        row.lr = lr / np.sqrt(f32(1) + age * row.pace)
-        loss = min(row.lr * row.reg, f32(1))
-        row.keep, row.bias_loss = f32(1) - loss, bias_step * loss
+    shrink: f32
+    gain: f32
+    first: int
+    stochastic: bool  # how fp16 is rounded, the user's too
+    noise: int
 
 
 @inline
-def advance(row: Any, error: Any, step: Step) -> tuple[Any, Any]:
-    """Update a row's bias. Returns (keep, gain), for factors = keep * factors + gain * the other row's."""
-    gain = row.lr * error
-    row.bias = row.bias + row.bias_loss * (row.prior - row.bias) + step.bias_step * gain
-    return row.keep, gain
-
-
-@inline
-def _coefficients(row: Any, error: Any, step: Step, per_row: bool) -> tuple[Any, Any]:
-    return advance(row, error, step) if per_row else (f32(1) - min(step.lr * step.reg, f32(1)), step.lr * error)
-
-
-@inline
-def add_sample(sums: np.ndarray, group: int, gradient: Any, width: int) -> None:
-    offset = group * (width + LANES)
-    simd.store(sums, offset, simd.load(sums, offset, width) + gradient)
-    sums[offset + width] += simd.dot(gradient, gradient)
+def _prefetch(
+    ratings: np.ndarray, n: int, users: Band, items: Band, storage: int, width: int, half_bytes: int, per_row: bool
+) -> None:
+    """Start fetching the rows of rating n. A user's is needed only where a stream changes its user."""
+    last = len(ratings) - 1
+    soon = ratings[np.uint64(min(n, last))]
+    prefetch(items, soon.item, storage, width, half_bytes)
+    if per_row:
+        simd.prefetch(items.state, soon.item, 1)
+    if soon.user != ratings[np.uint64(min(n - 2, last))].user:
+        prefetch(users, soon.user, storage, width, half_bytes)
+        if per_row:
+            simd.prefetch(users.state, soon.user, 1)
 
 
 @helper
-def _take_up(held: Any, users: Band, u: int, items: Band, item: Place, storage: int, width: int) -> f32:
+def _prefetch_places(rating: Any, users: Band, items: Band) -> None:
+    """In MIXED storage a row cannot be fetched until its place is known, so that is fetched earlier still."""
+    simd.prefetch(items.places, rating.item >> 5, 1)
+    simd.prefetch(users.places, rating.user >> 5, 1)
+
+
+@inline
+def _shrink_and_gain(row: Any, error: Any, step: Step, per_row: bool) -> tuple[Any, Any]:
+    return update_bias(row, error, step) if per_row else (f32(1) - min(step.lr * step.reg, f32(1)), step.lr * error)
+
+
+@inline
+def _sample(sums: Any, users: Band, items: Band, rating: Any, p: Any, error: Any, width: int, frozen: int) -> None:
+    """Add this rating's two gradients to the sums of their groups."""
+    u, i = rating.user, rating.item
+    q = read(items, i, MIXED, width)
+    add_sample(sums[0], users.groups[u], error * q - users.state[u].reg * p, width)
+    for_q = simd.splice(simd.zeros(width), error * p - items.state[i].reg * q, frozen)
+    add_sample(sums[1], items.groups[i], for_q, width)
+    simd.barrier()
+
+
+@helper
+def _hold(held: Any, users: Band, u: int, items: Band, i: int, storage: int, width: int) -> f32:
     """Copy a user's row into `held`, and return its product with an item's."""
-    user = locate(users, u, storage, width)
+    user, item = locate(users, u, storage, width), locate(items, i, storage, width)
     products = simd.zeros(LANES)
     for start in range(0, width, LANES):
         p = read_piece(users.factors, user, start)
@@ -89,18 +96,38 @@ def _take_up(held: Any, users: Band, u: int, items: Band, item: Place, storage: 
 
 
 @helper
-def held_product(held: Any, items: Band, item: Place, width: int) -> f32:
+def _update_item(held: Any, factors: np.ndarray, item: Place, start: int, change: _Change) -> Any:
+    """Change LANES factors of the item. Returns those of `held`, and the item's old ones."""
+    p, q = simd.load(held, start, LANES), read_piece(factors, item, start)
+    if start >= change.first:
+        write_piece(factors, item, start, change.shrink * q + change.gain * p, change.stochastic, change.noise)
+    return p, q
+
+
+# The width is an argument of its own, not part of a tuple: only then is it a constant, and the loops are unrolled.
+@helper
+def _update_and_go_on(
+    held: Any, gain: f32, items: Band, item: Place, change: _Change, following: Place, width: int
+) -> f32:
+    """Update the item, add gain * q to `held`, and return the product of that with the following item."""
     products = simd.zeros(LANES)
     for start in range(0, width, LANES):
-        products = products + simd.load(held, start, LANES) * read_piece(items.factors, item, start)
+        p, q = _update_item(held, items.factors, item, start, change)
+        p = p + gain * q
+        simd.store(held, start, p)
+        products = products + p * read_piece(items.factors, following, start)
     return simd.total(products)
 
 
-@inline
-def _fetch(band: Band, n: int, storage: int, width: int, half_bytes: int, per_row: bool) -> None:
-    prefetch(band, n, storage, width, half_bytes)
-    if per_row:
-        simd.prefetch(band.state, n, 1)
+@helper
+def _update_and_store(
+    held: Any, scale: f32, gain: f32, users: Band, user: Place, items: Band, item: Place, change: _Change, width: int
+) -> None:
+    """Update the item, and write scale * held + gain * q back as the user's row."""
+    for start in range(0, width, LANES):
+        p, q = _update_item(held, items.factors, item, start, change)
+        write_piece(users.factors, user, start, scale * p + gain * q, change.stochastic, change.noise)
+    simd.barrier()
 
 
 @functools.cache
@@ -109,81 +136,51 @@ def sgd_kernel(variant: Variant) -> Any:
     half_bytes = 2 * width
 
     def sweep(ratings: np.ndarray, users: Band, items: Band, step: Step, sums: tuple[np.ndarray, np.ndarray]) -> float:
-        """For each rating in turn, with e = r - b_u - b_i - p.q and from the old values:
-        p += lr_u * (e * q - reg_u * p) and q += lr_i * (e * p - reg_i * q). Returns the sum of e**2.
-
-        Arithmetic is float32. Other threads may write the same rows, and updates lost that way are accepted.
-
-        Even and odd ratings form two lanes, so that one works while the other waits for its sum. While a lane's user
-        stays the same, p is scale * held: decay then costs one multiplication, and fp16 no conversion. One pass over
-        the rows, LANES factors at a time, makes an update and the lane's next dot product. Whole rows in registers
-        would not fit AVX2's 16; the barriers stop the compiler from trying, and spilling them.
-        """
-        mode = simd.flush_denormals()
-        last = len(ratings) - 1
+        """Train on each rating in turn, and return the summed loss. A stream's `score` is held . its next item."""
+        mode, last = simd.flush_denormals(), len(ratings) - 1
         held, other_held = simd.scratch(width), simd.scratch(width)
         now, other = ratings[0], ratings[min(1, last)]
-        item, other_item = locate(items, now.item, storage, width), locate(items, other.item, storage, width)
-        scale, score = f32(1), _take_up(held, users, now.user, items, item, storage, width)
-        other_scale, other_score = f32(1), _take_up(other_held, users, other.user, items, other_item, storage, width)
-        loss, recent, noise = 0.0, f32(0), step.noise
+        scale, score = f32(1), _hold(held, users, now.user, items, now.item, storage, width)
+        other_scale, other_score = (
+            f32(1),
+            _hold(other_held, users, other.user, items, other.item, storage, width),
+        )
+        loss, recent_loss, noise = 0.0, f32(0), step.noise
         for n in range(len(ratings)):
             if ahead:
-                soon = ratings[np.uint64(min(n + ahead, last))]
-                _fetch(items, soon.item, storage, width, half_bytes, per_row)
-                if soon.user != ratings[np.uint64(min(n + ahead - 2, last))].user:
-                    _fetch(users, soon.user, storage, width, half_bytes, per_row)
+                _prefetch(ratings, n + ahead, users, items, storage, width, half_bytes, per_row)
                 if storage == MIXED:
-                    later = ratings[np.uint64(min(n + 2 * ahead, last))]
-                    simd.prefetch(items.places, later.item >> 5, 1)
-                    simd.prefetch(users.places, later.user >> 5, 1)
-
-            # Read anew in each turn: carried along, ids and places are spilled, which can halve the rate.
+                    _prefetch_places(ratings[np.uint64(min(n + 2 * ahead, last))], users, items)
+            # These are read anew each time. Carried over in variables they are spilled, which can halve the rate.
             now, other = ratings[np.uint64(n)], ratings[np.uint64(n + (n < last))]
             u, i, after = now.user, now.item, ratings[np.uint64(min(n + 2, last))]
-            same_user, same_item = (after.user == u) & (other.user != u), other.item == i
-            next_item = locate(items, after.item, storage, width)
+            keeps_user, shares_item = (after.user == u) & (other.user != u), other.item == i
+
             biases = users.state[u].bias + items.state[i].bias if per_row else f32(0)
             term, error = loss_terms(loss_name, (now.value - step.mean) * step.per_unit, biases + scale * score)
-            recent += weight_of(now) * term
-            if clipped:
-                error = max(min(error, step.limit), -step.limit)
-            error *= weight_of(now)
-            keep_p, gain_p = _coefficients(users.state[u], error, step, per_row)
-            keep_q, gain_q = _coefficients(items.state[i], error, step, per_row)
+            recent_loss += weight_of(now) * term
+            error = weight_of(now) * (max(min(error, step.limit), -step.limit) if clipped else error)
+            shrink_p, gain_p = _shrink_and_gain(users.state[u], error, step, per_row)
+            shrink_q, gain_q = _shrink_and_gain(items.state[i], error, step, per_row)
             if storage == MIXED and step.sample:
-                p, q = scale * simd.load(held, 0, width), read(items, i, storage, width)
-                for_q = simd.splice(simd.zeros(width), error * p - items.state[i].reg * q, frozen)
-                add_sample(sums[0], users.groups[u], error * q - users.state[u].reg * p, width)
-                add_sample(sums[1], items.groups[i], for_q, width)
-                simd.barrier()
+                _sample(sums, users, items, now, scale * simd.load(held, 0, width), error, width, frozen)
 
-            noise = noise * 6364136223846793005 + 1442695040888963407
-            item, gain_q, scale = locate(items, i, storage, width), gain_q * scale, scale * keep_p
-            if same_user and scale > SMALLEST_SCALE:
-                gain_p, products = gain_p * (f32(1) / scale), simd.zeros(LANES)
-                for start in range(0, width, LANES):
-                    x, y = simd.load(held, start, LANES), read_piece(items.factors, item, start)
-                    if start >= frozen:
-                        write_piece(items.factors, item, start, keep_q * y + gain_q * x, stochastic, noise >> 32)
-                    x = x + gain_p * y
-                    simd.store(held, start, x)
-                    products = products + x * read_piece(items.factors, next_item, start)
-                score = simd.total(products)
+            noise = noise * 6364136223846793005 + 1442695040888963407  # Knuth's 64-bit generator
+            item, following = locate(items, i, storage, width), locate(items, after.item, storage, width)
+            change, scale = _Change(shrink_q, gain_q * scale, frozen, stochastic, noise >> 32), scale * shrink_p
+            if keeps_user and scale > SMALLEST_SCALE:
+                score = _update_and_go_on(held, gain_p * (f32(1) / scale), items, item, change, following, width)
             else:
-                user, loss, recent = locate(users, u, storage, width), loss + recent, f32(0)
-                for start in range(0, width, LANES):
-                    x, y = simd.load(held, start, LANES), read_piece(items.factors, item, start)
-                    if start >= frozen:
-                        write_piece(items.factors, item, start, keep_q * y + gain_q * x, stochastic, noise >> 32)
-                    write_piece(users.factors, user, start, scale * x + gain_p * y, stochastic, noise >> 32)
-                simd.barrier()
-                scale, score = f32(1), _take_up(held, users, after.user, items, next_item, storage, width)
-                if other.user == u:  # the other lane has taken up a row that has changed since
-                    other_item = locate(items, other.item, storage, width)
-                    other_scale, other_score = f32(1), _take_up(other_held, users, u, items, other_item, storage, width)
+                user, loss, recent_loss = locate(users, u, storage, width), loss + recent_loss, f32(0)
+                _update_and_store(held, scale, gain_p, users, user, items, item, change, width)
+                scale, score = f32(1), _hold(held, users, after.user, items, after.item, storage, width)
+                if other.user == u:  # the other stream holds an old copy of this row
+                    other_scale, other_score = (
+                        f32(1),
+                        _hold(other_held, users, u, items, other.item, storage, width),
+                    )
             simd.barrier()
-            if same_item:
+            if shares_item:  # the other stream's score is from before this item changed
                 other_score = held_product(other_held, items, item, width)
             held, other_held = other_held, held
             scale, score, other_scale, other_score = other_scale, other_score, scale, score

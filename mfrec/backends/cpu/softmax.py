@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from mfrec.backends.cpu import simd
-from mfrec.backends.cpu.sgd import Step, Variant, held_product
-from mfrec.backends.cpu.tables import Band, locate, prefetch, read, read_piece, write, write_piece
+from mfrec.backends.cpu.step import Step, Variant
+from mfrec.backends.cpu.tables import Band, held_product, locate, prefetch, read, read_piece, write, write_piece
 from mfrec.runtime.jit import below, helper, kernel
 
 f32 = np.float32
@@ -23,7 +23,7 @@ def scratch(negatives: int) -> tuple[Array, Array]:
 
 
 @helper
-def softmax_pulls(scores: Array, positives: int, negatives: int) -> float:
+def softmax_coefficients(scores: Array, positives: int, negatives: int) -> float:
     """Replace scores by minus the loss's slope in them, and return the loss.
 
     loss = sum over positives of log(exp(s) + sum over negatives of exp(t)) - s. Each term is shifted by its own
@@ -38,20 +38,20 @@ def softmax_pulls(scores: Array, positives: int, negatives: int) -> float:
         weights = simd.exp(simd.load(scores, n, LANES) - peak)
         simd.store(scores, n, weights)
         total = total + weights
-    mass = simd.dot(total, simd.zeros(LANES) + 1)
+    negative_sum = simd.total(total)
     margins = simd.load(scores, 0, LANES) - peak
     smaller = simd.exp(0 - simd.absolute(margins))
-    loss, product, push = 0.0, 1.0, f32(0)
+    loss, product, negative_scale = 0.0, 1.0, f32(0)
     for n in range(positives):
         margin = simd.lane(margins, n)
         own, others = (f32(1), simd.lane(smaller, n)) if margin >= 0 else (simd.lane(smaller, n), f32(1))
-        denominator = own + others * mass
-        scores[n] = others * mass / denominator
-        push += others / denominator
+        denominator = own + others * negative_sum
+        scores[n] = others * negative_sum / denominator
+        negative_scale += others / denominator
         product *= denominator
         loss -= 0 if margin >= 0 else margin
     for n in range(LANES, len(scores), LANES):
-        simd.store(scores, n, simd.load(scores, n, LANES) * -push)
+        simd.store(scores, n, simd.load(scores, n, LANES) * -negative_scale)
     return loss + math.log(product)
 
 
@@ -61,18 +61,18 @@ def softmax_kernel(variant: Variant) -> Any:
     half_bytes = 2 * width
 
     def sweep(
-        ratings: Array, users: Band, items: Band, step: Step, pool: Array, negatives: int, room: tuple[Array, Array]
+        ratings: Array, users: Band, items: Band, step: Step, pool: Array, negatives: int, buffers: tuple[Array, Array]
     ) -> float:
         """Ratings come by user. Up to min(negatives, LANES) of a user's share one draw of negatives from `pool`.
 
-        A score is p.q + item bias. With c from softmax_pulls, q += lr_i * c * p for every item of the group, and
+        A score is p.q + item bias. With c from softmax_coefficients, q += lr_i * c * p for every item of the group, and
         p += lr_u * sum of c * q. Each positive also decays its item and its user once. Races are as in sgd.py.
-        One negative can take the pull of a whole group, so steps are damped: an item's moves its score by less
-        than 1, and a user's is shorter than 1.
+        Up to 16 positives share a negative, so its gradient can be 16 times the usual size. The steps are therefore
+        damped: an item's step moves its score by less than 1, and a user's step is shorter than 1.
         """
         mode = simd.flush_denormals()
-        group, scores = room
-        held, pulled = simd.scratch(width), simd.scratch(width)
+        group, scores = buffers
+        held, user_gradient = simd.scratch(width), simd.scratch(width)
         loss, counter, start = 0.0, step.noise, 0
         while start < len(ratings):
             u, positives = ratings[start].user, 0
@@ -84,7 +84,7 @@ def softmax_kernel(variant: Variant) -> Any:
                 group[LANES + n] = pool[below(counter + n, len(pool))]
             counter += negatives
             simd.store(held, 0, read(users, u, storage, width))
-            simd.store(pulled, 0, simd.zeros(width))
+            simd.store(user_gradient, 0, simd.zeros(width))
             for n in range(positives + negatives):
                 soon = min(n + 4, positives + negatives - 1)
                 prefetch(
@@ -94,25 +94,29 @@ def softmax_kernel(variant: Variant) -> Any:
                 simd.barrier()
                 score = held_product(held, items, locate(items, group[place], storage, width), width)
                 scores[place] = score + items.state[group[place]].bias
-            loss += softmax_pulls(scores, positives, negatives)
-            reach = simd.dot(simd.load(held, 0, width), simd.load(held, 0, width)) + step.bias_step
+            loss += softmax_coefficients(scores, positives, negatives)
+            score_per_step = simd.dot(simd.load(held, 0, width), simd.load(held, 0, width)) + step.bias_step
             for n in range(positives + negatives):
                 place = n if n < positives else n - positives + LANES
-                row, pull, item = items.state[group[place]], scores[place], locate(items, group[place], storage, width)
-                keep, bias_loss = (row.keep, row.bias_loss) if n < positives else (f32(1), f32(0))
-                gain = row.lr * pull / (f32(1) + row.lr * abs(pull) * reach)
-                row.bias += bias_loss * (row.prior - row.bias) + step.bias_step * gain
+                row, coefficient, item = (
+                    items.state[group[place]],
+                    scores[place],
+                    locate(items, group[place], storage, width),
+                )
+                shrink, bias_decay = (row.shrink, row.bias_decay) if n < positives else (f32(1), f32(0))
+                gain = row.lr * coefficient / (f32(1) + row.lr * abs(coefficient) * score_per_step)
+                row.bias += bias_decay * (row.prior - row.bias) + step.bias_step * gain
                 noise = below(~counter + n, 2**32 - 1) if stochastic else 0
                 simd.barrier()
                 for part in range(0, width, LANES):
                     q = read_piece(items.factors, item, part)
-                    simd.store(pulled, part, simd.load(pulled, part, LANES) + pull * q)
+                    simd.store(user_gradient, part, simd.load(user_gradient, part, LANES) + coefficient * q)
                     write_piece(
-                        items.factors, item, part, keep * q + gain * simd.load(held, part, LANES), stochastic, noise
+                        items.factors, item, part, shrink * q + gain * simd.load(held, part, LANES), stochastic, noise
                     )
             simd.barrier()
-            lr, p, g = users.state[u].lr, simd.load(held, 0, width), simd.load(pulled, 0, width)
-            p = users.state[u].keep ** positives * p + lr / (f32(1) + lr * np.sqrt(simd.dot(g, g))) * g
+            lr, p, g = users.state[u].lr, simd.load(held, 0, width), simd.load(user_gradient, 0, width)
+            p = users.state[u].shrink ** positives * p + lr / (f32(1) + lr * np.sqrt(simd.dot(g, g))) * g
             write(users, u, p, storage, width, stochastic, below(~counter - 1, 2**32 - 1))
         simd.restore_denormals(mode)
         return loss

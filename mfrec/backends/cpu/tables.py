@@ -6,23 +6,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mfrec.backends.base import HALF, MIXED, ROW, WIDE, Job, Rows, State, padded, storage_of
+from mfrec.backends.base import FP16, FP32, MIXED, ROW, Job, Rows, State, padded, storage_of
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.simd import LANES
 from mfrec.config import Config
 from mfrec.runtime.jit import helper, inline, kernel
 from mfrec.runtime.threads import parallel
 
-# ROW, and what `set_steps` derives from it for an epoch: the step, 1 - step * reg, and the bias's share of that loss.
-STATE = np.dtype([*ROW.descr, ("lr", np.float32), ("keep", np.float32), ("bias_loss", np.float32)])
+# ROW, and what `set_steps` derives from it for an epoch: the step, and what the penalty does at each update.
+STATE = np.dtype([*ROW.descr, ("lr", np.float32), ("shrink", np.float32), ("bias_decay", np.float32)])
 
 Place = tuple[Any, Any]
 
 
 class Band(NamedTuple):
     factors: np.ndarray  # uint16, whatever the precision: Numba has no float16 arrays
-    # If MIXED, an int64 for every 32 rows: a bit for each that is in fp32, and above those the fp32 rows before them.
-    # The last entry has the total. A table of offsets would be 16 times as large, and miss the cache. Else empty.
+    # Empty unless the storage is MIXED. Then it has an int64 for every 32 rows. Its low half has one bit for each row,
+    # set if the row is in fp32, and its high half counts the fp32 rows before these. A last entry has their total.
+    # A table of offsets would be 16 times as large, and would miss the cache.
     places: np.ndarray
     state: np.ndarray  # STATE
     groups: np.ndarray  # int32
@@ -45,23 +46,25 @@ def _fill(target: np.ndarray, source: np.ndarray, rows: np.ndarray) -> None:
             target[start : start + 4096, ..., : source.shape[-1]] = source.take(rows[start : start + 4096], 0)
 
 
-def _tables(factors: np.ndarray, wide_rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+def _tables(factors: np.ndarray, fp32_rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     """The fp32 rows come first, and then the fp16 rows."""
-    edge = 2 * wide_rows * width
+    edge = 2 * fp32_rows * width
     return factors[:edge].view(np.float32).reshape(-1, width), factors[edge:].view(np.float16).reshape(-1, width)
 
 
-def _places(wide: np.ndarray) -> np.ndarray:
-    bits = np.packbits(np.pad(wide, (0, -len(wide) % 32 + 32)), bitorder="little").view("<u4")
+def _places(in_fp32: np.ndarray) -> np.ndarray:
+    bits = np.packbits(np.pad(in_fp32, (0, -len(in_fp32) % 32 + 32)), bitorder="little").view("<u4")
     counts = np.bitwise_count(bits)
     return np.cumsum(counts, dtype=np.int64) - counts << 32 | bits
 
 
 def pack(side: Rows, groups: np.ndarray, rows: np.ndarray, storage: int) -> Band:
     """The band that holds these rows of one side."""
-    width, wide = padded(side.factors.shape[1]), side.wide[rows]
-    factors = aligned((len(rows) + int(wide.sum())) * width, np.uint16)
-    for table, members in zip(_tables(factors, int(wide.sum()), width), (rows[wide], rows[~wide]), strict=True):
+    width, in_fp32 = padded(side.factors.shape[1]), side.in_fp32[rows]
+    factors = aligned((len(rows) + int(in_fp32.sum())) * width, np.uint16)
+    for table, members in zip(
+        _tables(factors, int(in_fp32.sum()), width), (rows[in_fp32], rows[~in_fp32]), strict=True
+    ):
         _fill(table, side.factors, members)
     moments = aligned(len(rows) * side.moments.shape[1] * width, np.float32)
     if len(moments):
@@ -69,21 +72,21 @@ def pack(side: Rows, groups: np.ndarray, rows: np.ndarray, storage: int) -> Band
     state = aligned(len(rows), STATE)
     for field in ROW.names or ():
         state[field] = getattr(side, field).take(rows)
-    return Band(factors, _places(wide) if storage == MIXED else np.empty(0, np.int64), state, groups[rows], moments)
+    return Band(factors, _places(in_fp32) if storage == MIXED else np.empty(0, np.int64), state, groups[rows], moments)
 
 
-def wide_rows(band: Band, storage: int) -> np.ndarray:
+def rows_in_fp32(band: Band, storage: int) -> np.ndarray:
     if storage != MIXED:
-        return np.full(len(band.state), storage == WIDE)
+        return np.full(len(band.state), storage == FP32)
     return np.unpackbits(band.places.astype("<u4").view(np.uint8), count=len(band.state), bitorder="little").view(bool)
 
 
 def unpack(band: Band, storage: int, side: Rows, rows: np.ndarray) -> None:
     """Copy a band into these rows of one side."""
     factors = side.factors.shape[1]
-    wide = side.wide[rows] = wide_rows(band, storage)
-    tables = _tables(band.factors, int(wide.sum()), padded(factors))
-    for table, members in zip(tables, (rows[wide], rows[~wide]), strict=True):
+    in_fp32 = side.in_fp32[rows] = rows_in_fp32(band, storage)
+    tables = _tables(band.factors, int(in_fp32.sum()), padded(factors))
+    for table, members in zip(tables, (rows[in_fp32], rows[~in_fp32]), strict=True):
         side.factors[members] = table[:, :factors]
     for field in ROW.names or ():
         getattr(side, field)[rows] = band.state[field]
@@ -100,14 +103,14 @@ def pack_bands(values: Rows, job: Job, side: int, members: Mapping[int, np.ndarr
 
 def unpack_bands(bands: tuple[Mapping[int, Band], Mapping[int, Band]], sides: Any, config: Config) -> State:
     storage = storage_of(config)
-    half = not any(wide_rows(band, storage).any() for side in bands for band in side.values())
+    half = not any(rows_in_fp32(band, storage).any() for side in bands for band in side.values())
 
     def gather(side: int) -> Rows:
         count = len(sides[side].rows)
         moments = np.empty((count, config.step_rule.moments, config.factors), np.float32)
         factors = np.empty((count, config.factors), np.float16 if half else np.float32)
         columns = {field: np.empty(count, ROW[field]) for field in ROW.names or ()}
-        rows = Rows(factors, wide=np.empty(count, bool), moments=moments, **columns)
+        rows = Rows(factors, in_fp32=np.empty(count, bool), moments=moments, **columns)
         parallel(lambda n: unpack(bands[side][n], storage, rows, sides[side][n]), list(bands[side]), config.threads)
         return rows
 
@@ -125,13 +128,13 @@ def copied(band: Band) -> Band:
     return Band(*parts)
 
 
-def promoted(band: Band, wide_groups: np.ndarray, width: int) -> Band:
+def promoted(band: Band, fp32_groups: np.ndarray, width: int) -> Band:
     """A MIXED band with the rows of these groups in fp32."""
-    wide = wide_groups[band.groups] | wide_rows(band, MIXED)
-    size = (len(wide) + int(wide.sum())) * width
+    in_fp32 = fp32_groups[band.groups] | rows_in_fp32(band, MIXED)
+    size = (len(in_fp32) + int(in_fp32.sum())) * width
     if size == len(band.factors):
         return band
-    new = band._replace(factors=aligned(size, np.uint16), places=_places(wide))
+    new = band._replace(factors=aligned(size, np.uint16), places=_places(in_fp32))
     _copy_kernel(width)(band, new)
     return new
 
@@ -152,30 +155,20 @@ def locate(band: Band, n: int, storage: int, width: int) -> Place:
         entry, bit = band.places[np.uint64(n >> 5)], 1 << (n & 31)
         before, total = (entry >> 32) + simd.count_ones(entry & bit - 1), band.places[len(band.places) - 1] >> 32
         return (2 * before if entry & bit else 2 * total + n - before) * width, entry & bit != 0
-    return np.int64(n) * width * (storage // HALF), storage == WIDE
+    return np.int64(n) * width * (storage // FP16), storage == FP32
 
 
 @inline
-def read(band: Band, n: int, storage: int, width: int) -> Any:
-    offset, wide = locate(band, n, storage, width)
-    return simd.load(band.factors, offset, width) if wide else simd.load_half(band.factors, offset, width)
-
-
-@inline
-def write(band: Band, n: int, row: Any, storage: int, width: int, stochastic: bool, noise: int) -> None:
-    offset, wide = locate(band, n, storage, width)
-    if wide:
-        simd.store(band.factors, offset, row)
-    else:
-        simd.store_half(band.factors, offset, simd.round_randomly(row, noise) if stochastic else row)
+def _load(factors: np.ndarray, place: Place, start: int, count: int) -> Any:
+    if place[1]:
+        return simd.load(factors, place[0] + 2 * start, count)
+    return simd.load_half(factors, place[0] + start, count)
 
 
 @helper
 def read_piece(factors: np.ndarray, place: Place, start: int) -> Any:
     """LANES factors of the row that `locate` found."""
-    if place[1]:
-        return simd.load(factors, place[0] + 2 * start, LANES)
-    return simd.load_half(factors, place[0] + start, LANES)
+    return _load(factors, place, start, LANES)
 
 
 @helper
@@ -187,8 +180,27 @@ def write_piece(factors: np.ndarray, place: Place, start: int, piece: Any, stoch
 
 
 @inline
+def read(band: Band, n: int, storage: int, width: int) -> Any:
+    return _load(band.factors, locate(band, n, storage, width), 0, width)
+
+
+@inline
+def write(band: Band, n: int, row: Any, storage: int, width: int, stochastic: bool, noise: int) -> None:
+    write_piece(band.factors, locate(band, n, storage, width), 0, row, stochastic, noise)
+
+
+@helper
+def held_product(held: Any, band: Band, place: Place, width: int) -> np.float32:
+    """The dot product of a row on the stack with a row of the band."""
+    products = simd.zeros(LANES)
+    for start in range(0, width, LANES):
+        products = products + simd.load(held, start, LANES) * read_piece(band.factors, place, start)
+    return simd.total(products)
+
+
+@inline
 def prefetch(band: Band, n: int, storage: int, width: int, half_bytes: int) -> None:
-    offset, wide = locate(band, n, storage, width)
+    offset, in_fp32 = locate(band, n, storage, width)
     simd.prefetch(band.factors, offset, half_bytes)
-    if wide:
+    if in_fp32:
         simd.prefetch(band.factors, offset + width, half_bytes)

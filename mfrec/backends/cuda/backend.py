@@ -10,7 +10,7 @@ import torch
 
 from mfrec.backends.base import (
     BIAS_STEP,
-    WIDE,
+    FP32,
     Epoch,
     Job,
     Outcome,
@@ -25,7 +25,7 @@ from mfrec.backends.cuda.arrays import TorchArrays
 from mfrec.backends.cuda.feed import Feed, Uploader
 from mfrec.backends.cuda.pieces import pieces_to_score, pieces_to_train
 from mfrec.backends.cuda.table import Table
-from mfrec.config import IMPLICIT, Config
+from mfrec.config import AUDIENCE_FACTORS, Config
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Store
 from mfrec.errors import MfrecError
@@ -44,9 +44,9 @@ def constants(config: Config, chunk: int) -> dict[str, Any]:
         "LANES": 1 << (width - 1).bit_length(),
         "CHUNK": chunk,
         "STORAGE": storage,
-        "STOCHASTIC": storage != WIDE and config.rounding == "stochastic",
+        "STOCHASTIC": storage != FP32 and config.rounding == "stochastic",
         "PER_ROW": has_row_state(config),
-        "FROZEN": IMPLICIT * config.implicit,
+        "FROZEN": AUDIENCE_FACTORS * config.audience_factors,
     }
 
 
@@ -109,7 +109,7 @@ class CudaBackend:
 
     @_allocating
     def export(self) -> State:
-        dtype = torch.float32 if any(table.wide_rows for table in self.tables) else torch.float16
+        dtype = torch.float32 if any(table.fp32_rows for table in self.tables) else torch.float16
         return self.tables[0].export(dtype), self.tables[1].export(dtype)
 
     def in_flight(self, ratings: int) -> int:
@@ -164,8 +164,8 @@ class CudaBackend:
         return Outcome(loss, (users, items), None)
 
     @_allocating
-    def promote(self, wide: tuple[np.ndarray, np.ndarray]) -> None:
-        for table, groups in zip(self.tables, wide, strict=True):
+    def promote(self, in_fp32: tuple[np.ndarray, np.ndarray]) -> None:
+        for table, groups in zip(self.tables, in_fp32, strict=True):
             table.promote(groups)
 
     @_allocating

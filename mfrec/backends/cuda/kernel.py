@@ -9,12 +9,12 @@ import triton.language as tl
 
 from mfrec.backends import base
 
-WIDE, MIXED = tl.constexpr(base.WIDE), tl.constexpr(base.MIXED)
+FP32, MIXED = tl.constexpr(base.FP32), tl.constexpr(base.MIXED)
 # The columns of a table's state: one 32-byte memory sector a row.
-COLUMNS = ("bias", "prior", "reg", "pace", "lr", "keep", "bias_loss", "unused")
+COLUMNS = ("bias", "prior", "reg", "updates_per_epoch", "lr", "shrink", "bias_decay", "unused")
 STATE = tl.constexpr(len(COLUMNS))
-BIAS, PRIOR, REG, LR, KEEP, BIAS_LOSS = (
-    tl.constexpr(COLUMNS.index(name)) for name in ("bias", "prior", "reg", "lr", "keep", "bias_loss")
+BIAS, PRIOR, REG, LR, SHRINK, BIAS_DECAY = (
+    tl.constexpr(COLUMNS.index(name)) for name in ("bias", "prior", "reg", "lr", "shrink", "bias_decay")
 )
 # Copies of the gradient sums, so that programs seldom add to one address at the same time.
 REPLICAS = tl.constexpr(32)
@@ -35,14 +35,14 @@ def _locate(places: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, STORAGE: tl.
         place = tl.load(places + row)
         return (place >> 1).to(tl.int64) * WIDTH, (place & 1) == 1
     else:
-        return row.to(tl.int64) * WIDTH, STORAGE == WIDE
+        return row.to(tl.int64) * WIDTH, STORAGE == FP32
 
 
 @triton.jit
 def _read(table: tl.tuple, row: tl.tensor, lanes: tl.tensor, WIDTH: tl.constexpr, STORAGE: tl.constexpr) -> tl.tensor:
-    offset, wide = _locate(table[2], row, WIDTH, STORAGE)
+    offset, in_fp32 = _locate(table[2], row, WIDTH, STORAGE)
     # .cg reads from the level 2 cache, which is where other programs' updates show.
-    if wide:
+    if in_fp32:
         values = tl.load(table[0] + offset + lanes, lanes < WIDTH, 0.0, cache_modifier=".cg")
     else:
         values = tl.load(table[1] + offset + lanes, lanes < WIDTH, 0.0, cache_modifier=".cg").to(tl.float32)
@@ -60,8 +60,8 @@ def _write(
     STORAGE: tl.constexpr,
     STOCHASTIC: tl.constexpr,
 ) -> None:
-    offset, wide = _locate(table[2], row, WIDTH, STORAGE)
-    if wide:
+    offset, in_fp32 = _locate(table[2], row, WIDTH, STORAGE)
+    if in_fp32:
         tl.store(table[0] + offset + lanes, values, lanes < WIDTH)
     else:
         rounded = values
@@ -82,7 +82,7 @@ def _add_sample(
 
 @triton.jit
 def _next_bias(state: tl.tensor, bias: tl.tensor, gain: tl.tensor, bias_step: tl.tensor) -> tl.tensor:
-    return bias + tl.load(state + BIAS_LOSS) * (tl.load(state + PRIOR) - bias) + bias_step * gain
+    return bias + tl.load(state + BIAS_DECAY) * (tl.load(state + PRIOR) - bias) + bias_step * gain
 
 
 @triton.jit(do_not_specialize=["count", "chunks", "shift", "salt", "sample_from"])
@@ -109,7 +109,7 @@ def sweep(
     FROZEN: tl.constexpr,  # leading item factors that are not trained
 ) -> None:
     """For each rating, with e the loss's coefficient (for squared loss, r - b_u - b_i - p.q) and from the old values:
-    p = keep_u * p + lr_u * e * q and q = keep_i * q + lr_i * e * p, in float32.
+    p = shrink_u * p + lr_u * e * q and q = shrink_i * q + lr_i * e * p, in float32.
 
     A user's row stays in registers until the user or the chunk changes. Stores are plain: of two programs that hold
     one row, the later wins. Loops are `while`, as Triton 3.6's interpreter fails on a range of run-time values.
@@ -125,16 +125,16 @@ def sweep(
         while n < stop:
             held, user_state = u, users[3] + u.to(tl.int64) * STATE
             p = _read(users, held, lanes, WIDTH, STORAGE)
-            lr_p, keep_p, user_bias = step[0], step[1], tl.zeros((), tl.float32)
+            lr_p, shrink_p, user_bias = step[0], step[1], tl.zeros((), tl.float32)
             if PER_ROW:
-                lr_p, keep_p = tl.load(user_state + LR), tl.load(user_state + KEEP)
+                lr_p, shrink_p = tl.load(user_state + LR), tl.load(user_state + SHRINK)
                 user_bias = tl.load(user_state + BIAS, cache_modifier=".cg")
             while (n < stop) & (u == held):
                 q = _read(items, i, lanes, WIDTH, STORAGE)
                 item_state = items[3] + i.to(tl.int64) * STATE
-                lr_q, keep_q, item_bias = step[0], step[1], tl.zeros((), tl.float32)
+                lr_q, shrink_q, item_bias = step[0], step[1], tl.zeros((), tl.float32)
                 if PER_ROW:
-                    lr_q, keep_q = tl.load(item_state + LR), tl.load(item_state + KEEP)
+                    lr_q, shrink_q = tl.load(item_state + LR), tl.load(item_state + SHRINK)
                     item_bias = tl.load(item_state + BIAS, cache_modifier=".cg")
                 following = tl.minimum(n + 1, stop - 1)  # fetched now, so that it is here by the next turn
                 u, next_i = tl.load(ratings[0] + following), tl.load(ratings[1] + following)
@@ -151,9 +151,9 @@ def sweep(
                     user_bias = _next_bias(user_state, user_bias, lr_p * error, step[2])
                     tl.store(item_state + BIAS, _next_bias(item_state, item_bias, lr_q * error, step[2]))
                 noise = (noise ^ (noise >> 15)) * 0x2C9277B5 + 0x2545F491
-                moved = tl.where(lanes < FROZEN, q, keep_q * q + lr_q * error * p)
+                moved = tl.where(lanes < FROZEN, q, shrink_q * q + lr_q * error * p)
                 _write(items, i, lanes, moved, noise, WIDTH, STORAGE, STOCHASTIC)
-                p = keep_p * p + lr_p * error * q
+                p = shrink_p * p + lr_p * error * q
                 i, n = next_i, n + 1
             _write(users, held, lanes, p, noise, WIDTH, STORAGE, STOCHASTIC)
             if PER_ROW:

@@ -7,7 +7,7 @@ from mfrec.backends.base import Epoch, Rows, padded
 from mfrec.backends.cuda.arrays import TorchArrays
 from mfrec.backends.cuda.kernel import COLUMNS
 
-_STORED = ("bias", "prior", "reg", "pace")
+_STORED = ("bias", "prior", "reg", "updates_per_epoch")
 
 
 class Table:
@@ -17,60 +17,62 @@ class Table:
         self.state = arrays.zeros((len(groups), len(COLUMNS)), torch.float32)
         for name in _STORED:
             self.column(name)[:] = arrays.asarray(getattr(rows, name))
-        self._store(arrays.asarray(rows.factors), arrays.asarray(rows.wide).clone())
+        self._store(arrays.asarray(rows.factors), arrays.asarray(rows.in_fp32).clone())
 
-    def _store(self, values: torch.Tensor, wide: torch.Tensor) -> None:
-        self.is_wide = wide
+    def _store(self, values: torch.Tensor, in_fp32: torch.Tensor) -> None:
+        self.in_fp32 = in_fp32
         # Twice the row's index in its table, and 1 more if that is the fp32 table.
-        self.places = torch.where(wide, 2 * wide.cumsum(0) - 1, 2 * (~wide).cumsum(0) - 2).int()
-        self.wide_rows = int(wide.sum())
+        self.places = torch.where(in_fp32, 2 * in_fp32.cumsum(0) - 1, 2 * (~in_fp32).cumsum(0) - 2).int()
+        self.fp32_rows = int(in_fp32.sum())
         # An empty tensor has no address to give to a kernel.
-        self.wide = self.arrays.zeros((max(self.wide_rows, 1), self.width), torch.float32)
-        self.half = self.arrays.zeros((max(len(wide) - self.wide_rows, 1), self.width), torch.float16)
-        self.wide[: self.wide_rows, : self.factors] = values[wide]
-        self.half[: len(wide) - self.wide_rows, : self.factors] = values[~wide]
+        self.fp32 = self.arrays.zeros((max(self.fp32_rows, 1), self.width), torch.float32)
+        self.fp16 = self.arrays.zeros((max(len(in_fp32) - self.fp32_rows, 1), self.width), torch.float16)
+        self.fp32[: self.fp32_rows, : self.factors] = values[in_fp32]
+        self.fp16[: len(in_fp32) - self.fp32_rows, : self.factors] = values[~in_fp32]
 
     def column(self, name: str) -> torch.Tensor:
         return self.state[:, COLUMNS.index(name)]
 
     def pointers(self) -> tuple[torch.Tensor, ...]:
-        return self.wide, self.half, self.places, self.state, self.groups
+        return self.fp32, self.fp16, self.places, self.state, self.groups
 
     def size(self) -> int:
-        return 2 * self.width * (len(self.is_wide) + self.wide_rows)
+        return 2 * self.width * (len(self.in_fp32) + self.fp32_rows)
 
     def gather(self, rows: torch.Tensor) -> torch.Tensor:
         """These rows, in float32."""
-        if self.wide_rows in (0, len(self.is_wide)):
-            return (self.wide if self.wide_rows else self.half)[rows, : self.factors].float()
-        wide, place = self.is_wide[rows], self.places[rows] >> 1
-        return torch.where(wide[:, None], self.wide[place * wide], self.half[place * ~wide].float())[:, : self.factors]
+        if self.fp32_rows in (0, len(self.in_fp32)):
+            return (self.fp32 if self.fp32_rows else self.fp16)[rows, : self.factors].float()
+        in_fp32, place = self.in_fp32[rows], self.places[rows] >> 1
+        return torch.where(in_fp32[:, None], self.fp32[place * in_fp32], self.fp16[place * ~in_fp32].float())[
+            :, : self.factors
+        ]
 
     def _all(self, dtype: torch.dtype) -> torch.Tensor:
-        values = self.arrays.zeros((len(self.is_wide), self.factors), dtype)
-        values[self.is_wide] = self.wide[: self.wide_rows, : self.factors].to(dtype)
-        values[~self.is_wide] = self.half[: len(values) - self.wide_rows, : self.factors].to(dtype)
+        values = self.arrays.zeros((len(self.in_fp32), self.factors), dtype)
+        values[self.in_fp32] = self.fp32[: self.fp32_rows, : self.factors].to(dtype)
+        values[~self.in_fp32] = self.fp16[: len(values) - self.fp32_rows, : self.factors].to(dtype)
         return values
 
     def set_steps(self, epoch: Epoch, bias_step: float, boost: torch.Tensor | float) -> None:
         """`boost` multiplies each row's step, though never past that of a row without ratings."""
-        lr = (epoch.lr / (1 + epoch.age * self.column("pace")).sqrt() * boost).clamp(max=epoch.lr)
+        lr = (epoch.lr / (1 + epoch.decay * self.column("updates_per_epoch")).sqrt() * boost).clamp(max=epoch.lr)
         loss = (lr * self.column("reg")).clamp(max=1)
-        self.column("lr")[:], self.column("keep")[:], self.column("bias_loss")[:] = lr, 1 - loss, bias_step * loss
+        self.column("lr")[:], self.column("shrink")[:], self.column("bias_decay")[:] = lr, 1 - loss, bias_step * loss
 
-    def promote(self, wide_groups: np.ndarray) -> None:
-        wide = self.is_wide | self.arrays.asarray(wide_groups)[self.groups]
-        if int(wide.sum()) > self.wide_rows:
+    def promote(self, fp32_groups: np.ndarray) -> None:
+        in_fp32 = self.in_fp32 | self.arrays.asarray(fp32_groups)[self.groups]
+        if int(in_fp32.sum()) > self.fp32_rows:
             values = self._all(torch.float32)
-            del self.wide, self.half  # so that the new tables can take their memory
-            self._store(values, wide)
+            del self.fp32, self.fp16  # so that the new tables can take their memory
+            self._store(values, in_fp32)
 
     def export(self, dtype: torch.dtype) -> Rows:
-        count = len(self.is_wide)
+        count = len(self.in_fp32)
         return Rows(
             self._all(dtype),
             **{name: self.column(name).clone() for name in _STORED},
-            touched=self.arrays.zeros(count, torch.int32),
-            wide=self.is_wide.clone(),
+            last_step=self.arrays.zeros(count, torch.int32),
+            in_fp32=self.in_fp32.clone(),
             moments=self.arrays.zeros((count, 0, self.factors), torch.float32),
         )

@@ -14,14 +14,14 @@ from mfrec.backends.base import Epoch, Job, Outcome, State, combined
 from mfrec.backends.cpu import tables
 from mfrec.backends.cpu.backend import plan_for
 from mfrec.backends.cpu.schedule import turns
-from mfrec.backends.ray.cluster import connect, dismiss, hire
+from mfrec.backends.ray.cluster import connect, release_workers, start_workers
 from mfrec.data.hold.store import Store
 from mfrec.errors import InputError, MfrecError, warn
 from mfrec.runtime.threads import share_out
 
 Result = TypeVar("Result")
 SHARDS_PER_WORKER = 2  # the next shard is then ready before a worker needs it
-SNAPSHOT_SECONDS = 20  # the most training that a death can cost, or one epoch if that is longer
+SNAPSHOT_SECONDS = 20  # a worker's death costs at most this much training, or one epoch if that is longer
 MOST_DEATHS = 3  # within one operation
 START_SECONDS = 600  # to wait for the cluster to place a worker
 
@@ -58,7 +58,7 @@ class RayBackend:
         """New workers, as of the last snapshot."""
         job = self.job
         self._stop(healthy=False)
-        self.workers = hire(len(self._blocks), self._options)
+        self.workers = start_workers(len(self._blocks), self._options)
         pairs = zip(self.workers, self._blocks, strict=True)
         begun = [worker.begin.remote(job.config, job.scale, own, job.group_counts) for worker, own in pairs]
         try:
@@ -73,11 +73,11 @@ class RayBackend:
         ray.get([worker.load.remote(own) for worker, own in zip(self.workers, users, strict=True)])
 
     def _stop(self, healthy: bool) -> None:
-        dismiss(self.workers, healthy)
+        release_workers(self.workers, healthy)
         self.workers = []
 
     def _surviving(self, operation: Callable[[], Result]) -> Result:
-        """If a worker dies, all start anew from the snapshot: the others' shards have met its lost users."""
+        """If a worker dies, all go back to the snapshot, because the items have since been trained with its users."""
         for deaths in range(MOST_DEATHS + 1):
             try:
                 if deaths:
@@ -160,8 +160,8 @@ class RayBackend:
             sizes.append(size)
         self._bytes = sum(ray.get(sizes))
 
-    def promote(self, wide: tuple[np.ndarray, np.ndarray]) -> None:
-        self._change(partial(self._promote, wide[0].copy(), wide[1].copy()))
+    def promote(self, in_fp32: tuple[np.ndarray, np.ndarray]) -> None:
+        self._change(partial(self._promote, in_fp32[0].copy(), in_fp32[1].copy()))
 
     def watch(self, name: str, ratings: Store) -> None:
         blocks = ratings.in_bands(self.sides, self.job.config.threads)

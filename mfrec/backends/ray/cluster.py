@@ -61,11 +61,11 @@ def connect(config: Config) -> dict[str, Any]:
     return {"num_cpus": config.threads, "scheduling_strategy": "SPREAD"}
 
 
-def hire(count: int, options: dict[str, Any]) -> list[Any]:
+def start_workers(count: int, options: dict[str, Any]) -> list[Any]:
     return [_idle.pop() if _idle else ray.remote(Worker).options(**options).remote() for _ in range(count)]
 
 
-def dismiss(workers: list[Any], healthy: bool) -> None:
+def release_workers(workers: list[Any], healthy: bool) -> None:
     for worker in workers if ray.is_initialized() else ():
         if healthy and _own_cluster:
             worker.forget.remote()

@@ -12,7 +12,7 @@ from mfrec.objectives.scale import Scale
 
 
 def _own(bands: Bands) -> Bands:
-    """What comes from the object store is read-only, and stays as it was: that is what a snapshot relies on."""
+    """A copy to train on. Arrays in the object store are read-only, and snapshots rely on their staying as they are."""
     return {n: tables.copied(band) for n, band in bands.items()}
 
 
@@ -37,12 +37,12 @@ class Worker:
         items = _own(items)
         return items, self.engine.sweep(self.users, items, epoch, turn)
 
-    def promote_users(self, wide: np.ndarray) -> int:
-        self.engine.promote(self.users, wide)
+    def promote_users(self, in_fp32: np.ndarray) -> int:
+        self.engine.promote(self.users, in_fp32)
         return tables.factor_bytes(self.users)
 
-    def promote(self, items: Bands, wide: np.ndarray) -> tuple[Bands, int]:
-        self.engine.promote(items := _own(items), wide)
+    def promote(self, items: Bands, in_fp32: np.ndarray) -> tuple[Bands, int]:
+        self.engine.promote(items := _own(items), in_fp32)
         return items, tables.factor_bytes(items)
 
     def score(self, held_out: Blocks, items: Bands) -> float:

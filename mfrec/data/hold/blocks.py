@@ -13,9 +13,9 @@ from mfrec.data.hold import sorting
 from mfrec.data.hold.record import OPTIONAL, Columns, packed_dtype
 from mfrec.runtime.threads import cut, parallel
 
-_TILE_BYTES = 720_000  # of item rows: what stays in a level 2 cache while users stream through it
-_SHORTEST_RUN = 12  # mean ratings of a user in a block; below this, fetching user rows costs more than tiles gain
-_SMALLEST_BLOCK = 12_000  # ratings that pay for handing a task to a thread
+_TILE_BYTES = 720_000  # item rows of this size stay in a level 2 cache while the users stream past
+_SHORTEST_RUN = 12  # with fewer ratings of a user in a block, fetching users costs more than cached items save
+_SMALLEST_BLOCK = 12_000  # a block with fewer ratings is not worth handing to a thread
 
 
 class Plan(NamedTuple):

@@ -27,8 +27,8 @@ def distribute(
 ) -> None:
     """Advance the cursor of each rating's key; with `write`, also put the rating where the cursor pointed.
 
-    The steps take turns on as many ratings as the scratch `keys` holds. In one loop, each store's address would hang
-    on a chain of loads, and where the processor may not speculate past such stores that is twice as slow.
+    Three short loops each go over as many ratings as the scratch array `keys` holds. In a single loop, the address of
+    each store would depend on a chain of loads. That is twice as slow on processors that do not speculate past it.
     """
     for start in range(0, len(value), len(keys)):
         us, its, values = user[start:][: len(keys)], item[start:][: len(keys)], value[start:][: len(keys)]

@@ -112,7 +112,7 @@ class ColumnFinder:
         return {role: named[role] if role in named else _candidates(free, role) for role in ROLES}
 
     def is_header(self, fields: Sequence[str]) -> bool:
-        """One name is too little: a user may be called 'user'."""
+        """It takes two known names, because a row of data may well have a user called 'user'."""
         return sum(map(bool, self._matches(fields).values())) >= 2
 
     def disagrees(self, header: Sequence[str], roles: Roles) -> bool:

@@ -1,4 +1,4 @@
-"""Fixed item factors from who rated what, whatever the rating was.
+"""Audience factors: fixed item factors from who rated what, whatever the rating was.
 
 People choose what to rate, so items with the same audience are liked alike. That pattern is known with far less
 noise than the ratings, most of all for items that have few. Training leaves these factors alone: users learn their
@@ -9,7 +9,7 @@ import numpy as np
 
 from mfrec.backends.arrays import Array, Arrays
 from mfrec.backends.base import Backend, Job
-from mfrec.config import IMPLICIT
+from mfrec.config import AUDIENCE_FACTORS
 from mfrec.runtime.threads import single_blas
 
 STRENGTH = 0.75  # root mean square of an item's norm, over all ratings
@@ -27,8 +27,8 @@ def _norms(arrays: Arrays, rows: Array) -> Array:
     return arrays.xp.sqrt(arrays.xp.einsum("nk,nk->n", rows, rows))
 
 
-def implicit_factors(backend: Backend, job: Job, counts: tuple[Array, Array], steps: int) -> Array:
-    """[items, IMPLICIT]: the direction of each item's audience among the leading singular vectors of the users.
+def audience_factors(backend: Backend, job: Job, counts: tuple[Array, Array], steps: int) -> Array:
+    """[items, AUDIENCE_FACTORS]: the direction of each item's audience among the leading singular vectors of the users.
 
     The matrix has 1 / (sqrt(user's count) * item's count ** 0.25) for each rating, so that neither heavy users nor
     hits decide it alone. Power iteration needs only the backend's row and column sums.
@@ -36,7 +36,7 @@ def implicit_factors(backend: Backend, job: Job, counts: tuple[Array, Array], st
     arrays, xp = backend.arrays, backend.arrays.xp
     user_counts, item_counts = (arrays.asarray(side, xp.float32) for side in counts)
     per_user, per_item = (side.clip(min=1)[:, None] ** -0.5 for side in (user_counts, item_counts))
-    users = arrays.uniform((len(per_user), IMPLICIT), [job.config.seed, 5]) - 0.5
+    users = arrays.uniform((len(per_user), AUDIENCE_FACTORS), [job.config.seed, 5]) - 0.5
     with single_blas():
         for _ in range(steps):
             items = backend.sums(1, users * per_user, 0.0)

@@ -1,0 +1,66 @@
+"""What the CPU's training kernels share: how they are specialised, and the size of each row's step."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mfrec.backends.cpu import simd
+from mfrec.backends.cpu.simd import LANES
+from mfrec.runtime.jit import inline, kernel
+
+f32 = np.float32
+AHEAD = 10  # ratings between a prefetch and its use
+
+
+class Variant(NamedTuple):
+    """What is fixed when a kernel is compiled."""
+
+    loss: str
+    width: int  # of a padded row
+    storage: int
+    stochastic: bool  # fp16 is rounded at random
+    per_row: bool  # rows have a bias, a step or a penalty of their own
+    clipped: bool  # the loss's coefficient is limited
+    frozen: int  # leading item factors that are not trained
+    ahead: int = AHEAD  # 0 turns prefetching off, for the benchmark of techniques
+
+
+class Step(NamedTuple):
+    """What is fixed for one chunk of ratings."""
+
+    lr: f32  # of all rows, unless they have their own
+    reg: f32  # likewise
+    bias_step: f32  # as a share of the factors' step
+    mean: f32  # a rating is scaled to (rating - mean) * per_unit
+    per_unit: f32
+    limit: f32  # of the loss's coefficient
+    noise: int  # the first state of the rounding noise
+    sample: bool  # whether to sum the gradients by group, if the storage is MIXED
+    bits: int  # of muppet's arithmetic
+    position: int  # ratings of the whole run before this chunk
+
+
+@kernel
+def set_steps(state: np.ndarray, lr: f32, decay: f32, bias_step: f32) -> None:
+    """Compute each row's step for an epoch. At every update, the square root would hold up the vector work."""
+    for n in range(len(state)):
+        row = state[n]
+        row.lr = lr / np.sqrt(f32(1) + decay * row.updates_per_epoch)
+        lost = min(row.lr * row.reg, f32(1))  # the share of the row that the penalty takes at each update
+        row.shrink, row.bias_decay = f32(1) - lost, bias_step * lost
+
+
+@inline
+def update_bias(row: Any, error: Any, step: Step) -> tuple[Any, Any]:
+    """Also returns (shrink, gain), with which the row's factors become shrink * factors + gain * the other row's."""
+    gain = row.lr * error
+    row.bias = row.bias + row.bias_decay * (row.prior - row.bias) + step.bias_step * gain
+    return row.shrink, gain
+
+
+@inline
+def add_sample(sums: np.ndarray, group: int, gradient: Any, width: int) -> None:
+    """Add a gradient to its group's sum, and its squared norm to the entry after that."""
+    offset = group * (width + LANES)
+    simd.store(sums, offset, simd.load(sums, offset, width) + gradient)
+    sums[offset + width] += simd.dot(gradient, gradient)
