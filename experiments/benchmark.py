@@ -14,7 +14,6 @@ import peers
 
 SYNTHETIC = [
     "rate",
-    "limit",
     "avx2",
     "techniques",
     "precision",

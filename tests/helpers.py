@@ -21,14 +21,14 @@ ROOT = Path(__file__).parent.parent
 MFREC = [sys.executable, "-m", "mfrec"]
 PAPER = read_yaml(ROOT / "configs/mascot.yaml")
 ONE_CLUSTER = pytest.mark.xdist_group("ray")  # such tests run in one process, and so share its Ray cluster
-# Test RMSE of the best of LIBMF, cmfrec and Surprise on each real split.
+# Test RMSE of the best of LIBMF, cmfrec, cornac and Surprise on each real split.
 BEST_PEERS = {
-    "ml-100k": 0.8988,
-    "ml-1m": 0.8416,
+    "ml-100k": 0.8959,
+    "ml-1m": 0.8392,
     "ml-latest-small": 0.8500,
-    "jester-1": 3.9877,
+    "jester-1": 3.9785,
     "movietweetings-100k": 1.5803,
-    "epinions": 1.0426,
+    "epinions": 1.0410,
 }
 PLAIN = {"optimizer": "sgd", "biases": False, "standardize": False, "reg_count": 0, "reg": 0.05}
 

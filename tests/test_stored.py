@@ -11,6 +11,7 @@ from mfrec.data.disk.prepared import PREPARED
 from mfrec.model.file import MODEL
 from mfrec.training.checkpoint import CHECKPOINT
 from tests.helpers import ROOT, triplets
+from tests.interface import interface
 
 STORED = ROOT / "tests/stored"
 RATINGS = STORED / "ratings.csv"
@@ -52,3 +53,8 @@ def test_a_prepared_folder_holds_its_ratings(path):
     assert sorted(triplets(ratings)) == sorted(triplets(plain))
     assert ratings.describe() == pytest.approx(plain.describe())
     assert mfrec.train(ratings, factors=8).evaluate(plain).rmse < np.std(plain.to_arrays()[2])
+
+
+@stored("interface-*.txt")
+def test_whatever_a_release_offered_is_still_there(path):
+    assert sorted(set(path.read_text().splitlines()) - interface()) == []

@@ -8,12 +8,12 @@ import mfrec
 from benchmarks.common import report, table
 
 SEEDS = 5
-# The best of LIBMF, cmfrec and Surprise. The first two had a small grid, chosen on the test file.
+# The lowest seen from LIBMF, cmfrec, cornac and Surprise, by time_to_rmse or by a small grid on the test file.
 BEST_PEERS = {
-    "epinions": 1.0426,
-    "jester-1": 3.9877,
-    "ml-100k": 0.8988,
-    "ml-1m": 0.8416,
+    "epinions": 1.0410,
+    "jester-1": 3.9785,
+    "ml-100k": 0.8959,
+    "ml-1m": 0.8392,
     "ml-latest-small": 0.8500,
     "movietweetings-100k": 1.5803,
 }

@@ -11,8 +11,8 @@ TARGET = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f
 
 def run():
     rates = watch(sys.executable, "-m", __name__, PYTHONPATH=str(Path(__file__).parents[1]), **TARGET).json
-    row = ["ML-10M shape, k=128", *(f"{rate:.1f}" for rate in rates.values()), f"{rates['mfrec'] / rates['LIBMF']:.2f}"]
-    yield "avx2", table(["AVX2 only, million updates a second", *rates, "Ratio"], [row])
+    ratio = f"{rates['mfrec'] / rates['LIBMF']:.2f}"
+    yield "avx2", table(["Both held to AVX2", "mfrec / LIBMF"], [["ML-10M shape, k=128", ratio]])
 
 
 if __name__ == "__main__":

@@ -18,8 +18,8 @@ def whole_runs(name, labels):
         pass
     spent = {label: sum(record["seconds"] for record in loop.history) for label, loop in loops.items()}
     for label, loop in loops.items():
-        last, rate = loop.history[-1], len(shape(name)) * len(loop.history) / spent[label] / 1e6
-        cells = f"{rate:.1f}", f"{spent['fp32'] / spent[label]:.2f}", f"{last['fp32_share']:.0%}"
+        last = loop.history[-1]
+        cells = f"{spent['fp32'] / spent[label]:.2f}", f"{last['fp32_share']:.0%}"
         yield [name, label, *cells, f"{last['factor_bytes'] / 1e6:.0f}"]
 
 
@@ -28,7 +28,7 @@ def run():
         *whole_runs("1M × 625K", [own for own in VARIANTS if own != "switch"]),
         *whole_runs("ML-10M shape", VARIANTS),
     ]
-    header = ["Synthetic data", "Precision", "Million updates/s", "Times fp32", "Rows in fp32", "Factors, MB"]
+    header = ["Synthetic data", "Precision", "Speed, times fp32", "Rows in fp32", "Factors, MB"]
     yield "precision-speed", table(header, rows)
     with tempfile.TemporaryDirectory() as folder:
         kind, count = SHAPES["1M × 625K"]

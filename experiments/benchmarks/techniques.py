@@ -65,6 +65,6 @@ LOOPS = {
 
 def run():
     names = ["ML-10M shape", "1M × 625K"]
-    cases = [race({label: rate_of(make(shape(name)), 2) for label, make in LOOPS.items()}) for name in names]
-    rows = [[label, *(f"{own[label]:.1f} ({own[label] / own['Nothing']:.2f})" for own in cases)] for label in LOOPS]
+    cases = [race({label: rate_of(make(shape(name)), 1) for label, make in LOOPS.items()}, 5) for name in names]
+    rows = [[label, *(f"{own[label] / own['Nothing']:.2f}" for own in cases)] for label in list(LOOPS)[1:]]
     yield "techniques", table(["Turned off", *names], rows)

@@ -1,6 +1,8 @@
 """Loops on each backend, and the order in which a backend visits its ratings."""
 
 import math
+import sys
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -53,24 +55,52 @@ def open_loop(backend, ratings, **settings):
         loop.backend.close()
 
 
+def spy_on(engine, calls):
+    """From now on, log each call of the engine's training kernel as (when, its visits for the reference)."""
+    current = {}
+
+    def sweep(users, items, *rest):
+        current["bands"] = users, items
+        return type(engine).sweep(engine, users, items, *rest)
+
+    def spying(epoch):
+        def spy(ratings, users, items, step, *rest):
+            a, b = (
+                next(n for n, band in own.items() if band is given)
+                for own, given in zip(current["bands"], (users, items), strict=True)
+            )
+            user, item = engine.blocks.sides[0][a][ratings["user"]], engine.blocks.sides[1][b][ratings["item"]]
+            held = [n + 2 < len(user) and user[n + 2] == user[n] != user[n + 1] for n in range(len(user))]
+            visits = [(user[n], item[n], value, step.sample, not held[n]) for n, value in enumerate(ratings["value"])]
+            calls.append((time.monotonic_ns(), visits))
+            return type(engine)._kernel(engine, epoch)(ratings, users, items, step, *rest)
+
+        return spy
+
+    engine.sweep, engine._kernel = sweep, spying
+
+
+def in_order(calls):
+    return [visit for _, visits in sorted(calls, key=lambda call: call[0]) for visit in visits]
+
+
 def run_cpu(backend, epoch):
     """Run an epoch. Returns its outcome, and its visits for the reference."""
-    engine, visits = backend.engine, []
-    kernel = type(engine)._kernel(engine, epoch)
+    spy_on(backend.engine, calls := [])
+    return backend.run_epoch(epoch), in_order(calls)
 
-    def spy(ratings, users, items, step, *rest):
-        a, b = (
-            next(n for n, band in own.items() if band is given)
-            for own, given in zip(backend.bands, (users, items), strict=True)
-        )
-        user, item = backend.sides[0][a][ratings["user"]], backend.sides[1][b][ratings["item"]]
-        for n, value in enumerate(ratings["value"]):
-            in_registers = n + 2 < len(user) and user[n + 2] == user[n] != user[n + 1]
-            visits.append((user[n], item[n], value, step.sample, not in_registers))
-        return kernel(ratings, users, items, step, *rest)
 
-    engine._kernel = lambda *_: spy
-    return backend.run_epoch(epoch), visits
+def run_ray(backend, epoch):
+    """The workers share this machine's clock. Calls that overlap in time share no row, so either may come first."""
+    import ray
+
+    def on_workers(work):
+        return ray.get([worker.__ray_call__.remote(work) for worker in backend.workers])
+
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # the workers cannot import the tests
+    on_workers(lambda worker: spy_on(worker.engine, vars(worker).setdefault("calls", [])))
+    outcome = backend.run_epoch(epoch)
+    return outcome, in_order(call for calls in on_workers(lambda worker: vars(worker).pop("calls")) for call in calls)
 
 
 def run_cuda(backend, epoch):
@@ -93,12 +123,4 @@ def run_cuda(backend, epoch):
         return backend.run_epoch(epoch), visits
 
 
-def run_disjoint(backend, epoch):
-    """For disjoint ratings, all of which are sampled or none."""
-    coo = backend.job.ratings
-    return backend.run_epoch(epoch), [
-        (*row, epoch.sample, True) for row in zip(coo.user, coo.item, coo.value, strict=True)
-    ]
-
-
-RUNNERS = {"cpu": run_cpu, "cuda": run_cuda, "ray": run_disjoint}
+RUNNERS = {"cpu": run_cpu, "cuda": run_cuda, "ray": run_ray}

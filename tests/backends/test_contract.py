@@ -24,9 +24,8 @@ def name(request):
         yield request.param
 
 
-def ratings_for(name):
-    """Ray's workers choose their own order, so they get ratings for which it does not matter."""
-    return disjoint_ratings(60) if name == "ray" else random_ratings(9, 11, 60)
+def some_ratings():
+    return random_ratings(9, 11, 60)
 
 
 def follow(name, backend, reference, epoch, steps=1):
@@ -39,8 +38,11 @@ def follow(name, backend, reference, epoch, steps=1):
     return outcome, gradients
 
 
-def test_the_worked_example(name):
+def test_the_reference_gives_the_worked_example():
     assert update(1, 2, 5 - 1 * 2, 0.1, 0.1, 0, 0) == pytest.approx((1.6, 2.3))
+
+
+def test_the_worked_example(name):
     ratings = disjoint_ratings(1)
     ratings.value[:] = 5
     with open_loop(name, ratings, **PLAIN | {"factors": 1, "reg": 0}) as loop:
@@ -56,7 +58,7 @@ def test_the_worked_example(name):
 )
 @MODELS
 def test_fp32_follows_the_reference(name, model, factors, order):
-    with open_loop(name, ratings_for(name), factors=factors, order=order, **model) as loop:
+    with open_loop(name, some_ratings(), factors=factors, order=order, **model) as loop:
         reference = Reference(exported(loop.backend), loop.job)
         for number in range(2):
             follow(name, loop.backend, reference, Epoch(number, 0.05, 0.0 if model else 0.3))
@@ -65,7 +67,7 @@ def test_fp32_follows_the_reference(name, model, factors, order):
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
 @MODELS
 def test_fp16_follows_the_reference(name, model, rounding):
-    with open_loop(name, ratings_for(name), precision="fp16", rounding=rounding, **model) as loop:
+    with open_loop(name, some_ratings(), precision="fp16", rounding=rounding, **model) as loop:
         follow(
             name,
             loop.backend,
@@ -81,8 +83,7 @@ def test_fp16_follows_the_reference(name, model, rounding):
 @pytest.mark.parametrize("precision", ["mascot", "switch"])
 @MODELS
 def test_sampling_and_promotion(name, model, precision):
-    share = 1 if name == "ray" else 0.3
-    with open_loop(name, ratings_for(name), precision=precision, sample_share=share, groups=3, **model) as loop:
+    with open_loop(name, some_ratings(), precision=precision, sample_share=0.3, groups=3, **model) as loop:
         job = loop.job
         if precision == "mascot":
             job = replace(job, groups=tuple((np.arange(len(side)) % 3).astype(np.int32) for side in job.groups))
@@ -118,7 +119,7 @@ def test_a_step_below_fp16s_resolution_survives_only_stochastic_rounding(name, r
 
 
 def test_an_outlier_pulls_no_harder_than_the_limit(name):
-    ratings = ratings_for(name)
+    ratings = some_ratings()
     ratings.value[0] = 1e4
     with open_loop(name, ratings) as loop:
         assert error_limit(loop.config, loop.job.scale) == 5

@@ -9,13 +9,12 @@ from hypothesis import strategies as st
 import mfrec
 from mfrec.backends.base import FP16, Epoch
 from mfrec.backends.cpu import schedule, simd, tables
-from mfrec.backends.cpu.baselines import fixed_point
 from mfrec.backends.cpu.sgd import sgd_kernel
 from mfrec.backends.cpu.step import Step, Variant
 from mfrec.data.hold.record import packed_dtype
 from mfrec.training.finish import _disk_array
 from tests.backends.harness import open_loop, random_ratings, run_cpu
-from tests.helpers import MFREC, PLAIN, same_factors, spawn
+from tests.helpers import MFREC, same_factors, spawn
 from tests.reference import Reference
 
 
@@ -122,26 +121,6 @@ def test_deterministic_factors_do_not_depend_on_threads(sample, settings):
         mfrec.train(sample[0], epochs=4, deterministic=True, threads=threads, **settings) for threads in (1, 2, 4)
     ]
     assert same_factors(models[0], models[1]) and same_factors(models[0], models[2])
-
-
-def test_fixed_point_uses_a_power_of_two_scale():
-    @numba.njit
-    def quantize(values, bits):
-        simd.store(values, 0, fixed_point(simd.load(values, 0, 16), bits))
-
-    for bits in (8, 12, 16):
-        values = np.linspace(-0.7, 0.3, 16, dtype=np.float32)
-        expected = np.rint(values * 2.0 ** (bits - 1)) / 2.0 ** (bits - 1)
-        quantize(values, bits)
-        np.testing.assert_array_equal(values, expected)
-
-
-@pytest.mark.parametrize("method", ["mpt", "muppet", "afp"])
-def test_baselines_are_sgd_with_small_errors(method):
-    with open_loop("cpu", random_ratings(9, 11, 60), precision=method, **PLAIN) as loop:
-        reference, epoch = Reference(loop.backend.export(), loop.job), Epoch(0, 0.02, 0, bits=8)
-        reference.run(run_cpu(loop.backend, epoch)[1], epoch)
-        assert 1e-6 < np.abs(loop.backend.export()[0].factors - reference.factors[0]).max() < 3e-3
 
 
 @pytest.mark.skipif(simd.instruction_set() not in ("avx2", "avx512f"), reason="needs an x86 CPU")

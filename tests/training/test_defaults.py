@@ -1,4 +1,4 @@
-"""What the default model finds out for itself: implicit factors, the penalty, and when to stop."""
+"""What the default model finds out for itself: audience factors, the penalty, and when to stop."""
 
 import statistics
 
@@ -38,7 +38,7 @@ def test_the_trial_is_bounded_and_off_when_reg_is_given(sample, monkeypatch):
     assert (config["reg"], config["reg_count"]) == (2 * usual.reg, 1)
 
 
-def test_implicit_factors_tell_audiences_apart_and_are_never_trained():
+def test_audience_factors_tell_audiences_apart_and_are_never_trained():
     random = np.random.default_rng(0)
     user = random.integers(400, size=8000)
     item = 2 * random.integers(40, size=8000) + user % 2  # two audiences, each with items of its own
