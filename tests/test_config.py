@@ -53,7 +53,7 @@ def test_bad_yaml(write, content, message):
 
 def test_every_setting_is_a_flag_of_train(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    shown = cli("train", "--help").out.replace(",", " ")
+    shown = cli("train", "--help").out
     assert all(
         f"--{setting.name.replace('_', '-')} " in shown for group in (Config, Reading, Run) for setting in fields(group)
     )

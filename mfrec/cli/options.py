@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Annotated, Any
 
 import typer
@@ -24,6 +24,23 @@ TableOut = Annotated[
 ]
 
 
+def _option(setting: Field[Any], name: str, with_default: bool) -> Any:
+    """The annotation from which typer makes a flag. A setting's first name, if it has been renamed, is not shown."""
+    rule, flag = rule_of(setting), name.replace("_", "-")
+    text = f"{rule.help} One of {', '.join(rule.choices)}." if rule.choices else rule.help
+    default = ("on" if setting.default else "off") if isinstance(setting.default, bool) else setting.default
+    text += "" if default is None else f" Default: {default}."
+    option = typer.Option(
+        f"--{flag}/--no-{flag}" if rule.kind is bool else f"--{flag}",
+        help=text if with_default else text.partition(" Default:")[0],
+        metavar={int: "N", float: "X", object: "FILE", bool: None}.get(rule.kind, "TEXT"),
+        rich_help_panel=rule.panel,
+        show_default=False,
+        hidden=name != setting.name,
+    )
+    return Annotated[bool | None if rule.kind is bool else str | None, option]
+
+
 def with_flags(
     *groups: type[Settings],
     only: Collection[str] = (),
@@ -41,20 +58,12 @@ def with_flags(
         for setting in (s for group in groups for s in fields(group) if s.name in (only or [s.name])):
             if setting.name in without:
                 continue
-            rule = rule_of(setting)
-            flags = [name.replace("_", "-") for name in (setting.name, FIRST_NAMES.get(setting.name)) if name]
-            names = [f"--{flag}/--no-{flag}" if rule.kind is bool else f"--{flag}" for flag in flags]
-            text = f"{rule.help} One of {', '.join(rule.choices)}." if rule.choices else rule.help
-            default = ("on" if setting.default else "off") if isinstance(setting.default, bool) else setting.default
-            text += "" if default is None else f" Default: {default}."
-            text = text if defaults is None or setting.name in defaults else text.partition(" Default:")[0]
-            metavar = {int: "N", float: "X", object: "FILE", bool: None}.get(rule.kind, "TEXT")
-            option = typer.Option(*names, help=text, metavar=metavar, rich_help_panel=rule.panel, show_default=False)
-            annotation = Annotated[bool | None if rule.kind is bool else str | None, option]  # type: ignore[valid-type]
-            parameters.append(
-                inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-            )
-            command.__annotations__[setting.name] = annotation
+            with_default = defaults is None or setting.name in defaults
+            for name in filter(None, (setting.name, FIRST_NAMES.get(setting.name))):
+                annotation = command.__annotations__[name] = _option(setting, name, with_default)
+                parameters.append(
+                    inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+                )
         command.__signature__ = signature.replace(parameters=parameters)
         return command
 
