@@ -2,7 +2,8 @@
 
     python experiments/benchmark.py [NAME ...] [--data FOLDER] [--write]
 
-FOLDER holds real splits, as for evaluate.py; benchmarks that need it are skipped without. Each prints Markdown
+FOLDER holds real splits, as for evaluate.py, and those for lists in FOLDER/lists;
+benchmarks that need it are skipped without. Each prints Markdown
 tables. --write also puts them into the docs, between the comments that carry their names.
 """
 
@@ -24,7 +25,7 @@ SYNTHETIC = [
     "disk",
     "cluster",
 ]
-REAL = ["time_to_rmse", "accuracy", "ranking", "updates", "races"]
+REAL = ["time_to_rmse", "accuracy", "lists", "lists_speed", "updates", "races"]
 
 
 def publish(name, table):

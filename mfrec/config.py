@@ -1,9 +1,11 @@
 """Every setting, defined once. A field here is a flag, a YAML key and a keyword argument."""
 
 import codecs
+import contextlib
 import math
 import numbers
 import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Self
@@ -13,11 +15,13 @@ from mfrec.objectives.losses import LOSSES, Loss
 from mfrec.objectives.optimizers import OPTIMIZERS, USUAL_EPOCHS, Optimizer
 
 MAX_FACTORS = 1024
+MAX_WEIGHT = 1e18
 MOST_BANDS = 1024  # of users, and of items
 DEFAULT_HOLDOUT = 0.1
 AUDIENCE_FACTORS = 16  # item factors that --audience-factors fixes; the CPU kernels skip them as one vector
 # Settings that had another name at first. Both names are accepted, and files and output still have the first.
 FIRST_NAMES = {"audience_factors": "implicit"}
+_SECONDS = {"second": 1, "min": 60, "hour": 3600, "day": 86_400, "week": 604_800, "year": 31_557_600}
 ADAPTIVE = ("switch", "mascot")
 UPDATE_SETTINGS = ("epochs", "lr", "seed", "threads", "deterministic")
 HARDWARE = ("backend", "threads", "workers", "address")  # where a run takes place, not what it is
@@ -67,8 +71,8 @@ class Rule:
                 number = math.nan
             if math.isfinite(number) and self.low <= number <= self.high and self.kind(number) == number:
                 return self.kind(number)
-            span = f"of at least {self.low}" if self.high == math.inf else f"from {self.low} to {self.high}"
-            wanted = f"a {'whole ' if self.kind is int else ''}number {span}"
+            span = f" of at least {self.low}" if self.high == math.inf else f" from {self.low} to {self.high}"
+            wanted = f"a {'whole ' if self.kind is int else ''}number{span if self.low > -math.inf else ''}"
         raise InputError(f"{name} must be {wanted}, not {value!r:.60}.")
 
 
@@ -79,6 +83,16 @@ def _setting(default: Any, kind: type, panel: str, help: str, *bounds: float, ch
 
 def rule_of(setting: Field[Any]) -> Rule:
     return setting.metadata["rule"]
+
+
+def parse_duration(text: str) -> tuple[float, bool]:
+    """The number, and whether it is in seconds because the text has a unit."""
+    number, unit = re.fullmatch(r"(?s)(.*?)\s*([a-z]*)", text.strip().lower()).groups()  # type: ignore[union-attr]
+    unit = next((name for name in _SECONDS if unit in (name[0], name, name + "s") and unit != "m"), unit)
+    with contextlib.suppress(ValueError, KeyError):
+        if 0 < (length := float(number) * (_SECONDS[unit] if unit else 1)) < math.inf:
+            return length, bool(unit)
+    raise InputError(f"half_life must be a time such as 90min, 12h, 30d, 2w or 1y, or a number; not {text!r:.60}.")
 
 
 def with_present_names(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,16 +131,17 @@ class Settings:
 class Config(Settings):
     """The model, how it is trained, and where. `resolved` fills the defaults that depend on other settings."""
 
+    goal: str = _setting(None, str, "Model", "Predict ratings, or make lists that people pick from. Default: ratings, if the file has any.", choices="ratings lists")
     factors: int = _setting(128, int, "Model", "Factors per user and per item.", 1, MAX_FACTORS)
     biases: bool = _setting(True, bool, "Model", "Learn a bias per user and per item.")
     standardize: bool = _setting(True, bool, "Model", "Train on ratings scaled to mean 0 and deviation 1.")
-    audience_factors: bool = _setting(None, bool, "Model", "Fix 16 of each item's factors by who rated it. Default: on from 32 factors, unless with sgd or softmax.")
-    loss: str = _setting("squared", str, "Model", " ".join(f"{name} {loss.purpose}." for name, loss in LOSSES.items()), choices=LOSSES)
+    audience_factors: bool = _setting(None, bool, "Model", "Fix 16 of each item's factors by who rated it. Default: on from 32 factors, unless with sgd, softmax or lists.")
+    loss: str = _setting(None, str, "Model", " ".join(f"{name} {loss.purpose}." for name, loss in LOSSES.items()) + " Default: by the goal.", choices=LOSSES)
     negatives: int = _setting(128, int, "Model", "softmax: items sampled against each positive. 1 gives BPR.", 1, 4096)
     keep_seen: bool = _setting(True, bool, "Model", "Store each user's items, to leave them out of recommendations.")
 
-    epochs: int = _setting(None, int, "Training", "Passes over the training ratings. Default: 20, or 40 for softmax.", 1, 1_000_000)
-    patience: int = _setting(None, int, "Training", "Stop after this many epochs without a better validation RMSE, and keep the best.", 1, 1_000_000)
+    epochs: int = _setting(None, int, "Training", "Passes over the training ratings. Default: 20; 10 for lists; 40 for softmax.", 1, 1_000_000)
+    patience: int = _setting(None, int, "Training", "Stop after this many epochs without a better validation RMSE or NDCG, and keep the best.", 1, 1_000_000)
     optimizer: str = _setting("rowwise", str, "Training", " ".join(f"{name}: {own.purpose}." for name, own in OPTIMIZERS.items()), choices=OPTIMIZERS)
     lr: float = _setting(None, float, "Training", "Initial step. Default: chosen for the optimizer and the epochs.", 1e-12, 1e6)
     lr_decay: float = _setting(0.1, float, "Training", "With sgd, epoch t has the step lr / (1 + lr_decay * t^1.5).")
@@ -135,6 +150,12 @@ class Config(Settings):
     init_std: float = _setting(None, float, "Training", "Deviation of the initial factors. Default: chosen for the optimizer and the epochs.", 0, 100)
     order: str = _setting("users", str, "Training", "Visit ratings by user (faster) or shuffled.", choices="users shuffled")
     seed: int = _setting(0, int, "Training", "Seed of all random choices.", 0, 2**32 - 1)
+
+    confidence: float = _setting(None, float, "Lists", "How much more an event counts than its absence. Default: found on a slice of the training data, as are the next three, unless --reg is given.", 1e-3, 1e4)
+    half_life: str = _setting(None, str, "Lists", "The time after which an event counts half, as 12h, 30d or 2w; a bare number is in the timestamps' unit.")
+    recency: float = _setting(None, float, "Lists", "The share of a user's taste that comes from their newest events.", 0, 1)
+    trend: float = _setting(None, float, "Lists", "The score that the item which is most popular now gets on top of its own.", 0, 1e6)
+    damping: bool = _setting(None, bool, "Lists", "Take the logarithm of counts, ratings and weights. Default: on.")
 
     precision: str = _setting("fp32", str, "Precision", "How factors are stored.", choices="fp32 fp16 switch mascot mpt muppet afp")
     rounding: str = _setting(None, str, "Precision", "To fp16. Default: stochastic for fp16, else nearest.", choices="stochastic nearest")
@@ -152,11 +173,23 @@ class Config(Settings):
     # fmt: on
 
     def __post_init__(self) -> None:
+        if isinstance(self.half_life, numbers.Real):
+            object.__setattr__(self, "half_life", str(self.half_life))
         super().__post_init__()
         if self.audience_factors and self.factors <= AUDIENCE_FACTORS:
             raise InputError(f"--audience-factors takes {AUDIENCE_FACTORS} of the factors, so it needs more --factors than that.")
-        if self.patience and not self.objective.predicts_ratings:
-            raise InputError(f"--patience goes by the validation RMSE, which --loss {self.loss} does not have.")
+        if self.half_life:
+            parse_duration(self.half_life)
+        self._settle_goal()
+
+    def _settle_goal(self) -> None:
+        """The goal picks the loss. It is kept only for lists, so that a model's config still takes any other loss."""
+        usual = next(name for name, loss in LOSSES.items() if loss.goal == (self.goal or "ratings"))
+        loss = LOSSES[self.loss or usual]
+        if self.goal and not (loss.predicts_ratings if self.goal == "ratings" else loss.goal == self.goal):
+            raise InputError(f"--loss {loss.name} does not go with --goal {self.goal}. Give only one of them.")
+        object.__setattr__(self, "loss", loss.name)
+        object.__setattr__(self, "goal", None if loss.predicts_ratings else loss.goal)
 
     @property
     def objective(self) -> Loss:
@@ -169,8 +202,7 @@ class Config(Settings):
         return OPTIMIZERS[self.optimizer]
 
     def penalties(self, counts: Any) -> Any:
-        """What each row decays by at every update, in units of its step, for an array of the rows' rating counts."""
-        return self.reg + self.reg_count / counts.clip(min=1)
+        return self.objective.penalties(counts, self)
 
     def resolved(self) -> "Config":
         defaults: dict[str, Any] = {
@@ -191,22 +223,35 @@ class Config(Settings):
 class Reading(Settings):
     """How a file of ratings is read."""
 
-    columns: str = _setting(None, str, "Reading", "Roles in file order, as item,user,_,rating,timestamp; or header names, as user=who,item=what,rating=stars.")
+    columns: str = _setting(None, str, "Reading", "Roles in file order, as item,user,_,rating,timestamp,weight,event; or header names, as user=who,item=what,rating=stars.")
     sep: str = _setting(None, str, "Reading", "Field separator: a character, '::', 'tab' or 'space'. Default: from the first lines.")
     encoding: str = _setting("utf-8", str, "Reading", "Text encoding, such as latin-1 or utf-16.")
     format: str = _setting("auto", str, "Reading", "File layout. auto goes by content.", choices="auto text jsonl parquet npz mtx netflix yahoo")
-    duplicates: str = _setting("last", str, "Reading", "What a repeated user and item keeps.", choices="last first latest mean error")
+    duplicates: str = _setting(None, str, "Reading", "What a repeated user and item keeps. Default: last, or sum for events that lists are made from.", choices="last first latest mean sum count error")
+    weights: str = _setting(None, str, "Reading", "The weight of each name in the column of events, as view=1,cart=3,buy=10.")
     # fmt: on
 
     def __post_init__(self) -> None:
         if isinstance(self.columns, list | tuple):
             object.__setattr__(self, "columns", ",".join(map(str, self.columns)))
+        if isinstance(self.weights, Mapping):
+            object.__setattr__(self, "weights", ",".join(f"{name}={weight}" for name, weight in self.weights.items()))
         super().__post_init__()
+        self.event_weights()
         try:
             "".encode(self.encoding)
             codecs.lookup(self.encoding)
         except (LookupError, ValueError):
             raise InputError(f"Unknown encoding {self.encoding!r}. Try utf-8, latin-1, cp1252 or utf-16.") from None
+
+    def event_weights(self) -> dict[str, float]:
+        """`weights`, with the names in lower case."""
+        pairs = [entry.rpartition("=") for entry in self.weights.split(",")] if self.weights else []
+        names = [name.strip().lower() for name, _, _ in pairs]
+        if not all(names) or len(set(names)) < len(names):
+            raise InputError(f"--weights must name each event once, as in view=1,cart=3,buy=10; not {self.weights!r:.60}.")
+        weight = Rule(float, "", "", 0, MAX_WEIGHT)
+        return {name: weight.check(f"The weight of {name!r}", pair[2]) for name, pair in zip(names, pairs, strict=True)}
 
 
 # fmt: off
@@ -214,10 +259,12 @@ class Reading(Settings):
 class Run(Settings):
     """What one run is measured on, and what it keeps on disk."""
 
-    test: Any = _setting(None, object, "Data", "Ratings to report the RMSE on. They never steer training.")
+    test: Any = _setting(None, object, "Data", "Ratings to report the RMSE or the NDCG on. They never steer training.")
     holdout: float = _setting(None, float, "Data", "Share of the ratings to test on, if there is no --test. Default: 0.1.", 0, 0.99)
-    split: str = _setting("random", str, "Data", "Hold out at random, the newest ratings (time), or each user's newest (last).", choices="random time last")
+    split: str = _setting(None, str, "Data", "Hold out at random, the newest ratings (time), or each user's newest (last). For lists it also says how their settings are tried out. Default: random; time for lists with timestamps.", choices="random time last")
     validation: Any = _setting(None, object, "Data", "Ratings that may steer the choice of epoch or settings. Default: a slice of the training ratings, where one is needed.")
+    top: int = _setting(None, int, "Data", "Also measure lists of N items, beside popularity, and let their NDCG steer --patience and tune. Default: 10, for a model that predicts no ratings.", 1, 2**31 - 1)
+    relevant: float = _setting(None, float, "Data", "In measuring lists, count only held-out ratings of at least this. Default: all count.", -math.inf)
     checkpoint: str = _setting(None, str, "Data", "Save the whole training state to this file after each epoch.")
     resume: bool = _setting(False, bool, "Data", "Go on from the checkpoint, if it exists.")
     # fmt: on
@@ -229,13 +276,25 @@ class Run(Settings):
         if self.resume and not self.checkpoint:
             raise InputError("--resume needs --checkpoint PATH, the file to go on from.")
 
+    def metric(self, config: Config) -> str:
+        """The figure that sums up and steers a run."""
+        return "ndcg" if self.top or self.relevant is not None else config.objective.metric
+
+    def needs_times(self, config: Config) -> bool:
+        """To split by them, or for the list of what is popular now that every NDCG is shown beside."""
+        return self.split in ("time", "last") or self.metric(config) == "ndcg"
+
+    def split_for(self, config: Config, timed: bool) -> str:
+        """Lists are used on what happens next, so that is what they are tested on."""
+        return self.split or ("time" if config.goal == "lists" and timed else "random")
+
 
 # fmt: off
 @dataclass(frozen=True)
 class Study(Settings):
     """How many runs to make."""
 
-    folds: int = _setting(None, int, "Data", "Cross-validate on this many folds, and report the mean and the deviation.", 2, 1000)
+    folds: int = _setting(None, int, "Data", "Cross-validate on this many folds, and report the mean and the deviation. With --split time they roll forward.", 2, 1000)
     budget: float = _setting(60, float, "Search", "Seconds to search for.", 0, 1e9)
     trials: int = _setting(None, int, "Search", "Stop after this many trials, if there is time left.", 1, 10**9)
     # fmt: on

@@ -3,6 +3,7 @@
 import importlib
 import os
 from dataclasses import replace
+from typing import cast
 
 from mfrec.backends.base import Backend, Job, Unavailable
 from mfrec.backends.support import conflict
@@ -30,6 +31,10 @@ def check_runnable(config: Config) -> None:
 
 def open_backend(job: Job) -> Backend:
     config = job.config
+    if config.objective.solver == "als":
+        from mfrec.backends.cpu.als_solver import AlsSolver
+
+        return cast(Backend, AlsSolver(job))  # its loss needs nothing that a Backend has beyond a Solver
     if config.backend == "cuda":
         return _open_cuda(job)
     if config.backend == "ray":
@@ -61,6 +66,8 @@ def _require_torch() -> None:
 
 
 def _open_cuda(job: Job) -> Backend:
+    if job.weighted:
+        raise Unavailable("its kernel takes no weights", "Leave them out of --columns.")
     _require_torch()
     from mfrec.backends.cuda.backend import CudaBackend
 

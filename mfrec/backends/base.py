@@ -39,6 +39,8 @@ class Job:
     scale: Scale
     counts: tuple[np.ndarray, np.ndarray]  # ratings of each row
     groups: tuple[np.ndarray, np.ndarray]  # int32: each row's precision group
+    weighted: bool = False  # SGD multiplies each rating's loss by its weight, over the mean weight
+    confidences: np.ndarray | None = None  # for ALS: one for each event, which must then be in memory
 
     @property
     def group_counts(self) -> tuple[int, int]:
@@ -59,9 +61,9 @@ def has_row_state(config: Config) -> bool:
     return config.biases or config.reg_count > 0 or config.step_rule.per_row
 
 
-def error_limit(config: Config, scale: Scale) -> float:
-    """Infinite unless some rating is an outlier, which saves the kernels from clipping on ordinary data."""
-    outliers = max(scale.high - scale.mean, scale.mean - scale.low) > ERROR_LIMIT * scale.unit
+def error_limit(config: Config, scale: Scale, weighted: bool = False) -> float:
+    """Infinite unless there are weights or outliers, which saves the kernels from clipping on ordinary data."""
+    outliers = weighted or max(scale.high - scale.mean, scale.mean - scale.low) > ERROR_LIMIT * scale.unit
     return ERROR_LIMIT if outliers and config.standardize and config.step_rule.per_row else np.inf
 
 
@@ -118,21 +120,15 @@ def combined(outcomes: Sequence[Outcome], side_by_side: int = 1) -> Outcome:
     return Outcome(sum(losses), (users, items), sum(seconds) / side_by_side)
 
 
-class Backend(Protocol):
-    """Built from a Job, at which point it lays out the ratings."""
+class Solver(Protocol):
+    """What the loop needs of any way to train. It is built from a Job, at which point it lays out the ratings."""
 
-    name: str
+    name: str  # of the backend
     device: str  # in words
 
     @property
     def arrays(self) -> Arrays:
-        """The kind of arrays that `sums` and `export` work with."""
-
-    def sums(self, side: int, other: Array, weight: float) -> Array:
-        """For each row of `side`, the sum over its ratings of weight * scaled rating + other[the other side's row].
-
-        `other` is float32 [rows, columns], with one column or a multiple of 16.
-        """
+        """The kind of arrays that `export` gives, and that `sums` works with."""
 
     def load(self, state: State) -> None:
         """Copy these values, in place of any held before. They may be NumPy arrays, or the backend's own."""
@@ -142,6 +138,21 @@ class Backend(Protocol):
 
     def run_epoch(self, epoch: Epoch) -> Outcome: ...
 
+    def factor_bytes(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class Backend(Solver, Protocol):
+    """A solver by SGD, with what models of ratings and switched precision need beside."""
+
+    def sums(self, side: int, other: Array, weight: float) -> Array:
+        """For each row of `side`, the sum over its ratings of weight * scaled rating + other[the other side's row].
+
+        `other` is float32 [rows, columns], with one column or a multiple of 16. In a weighted job, each term of the
+        sum is multiplied by its rating's weight.
+        """
+
     def promote(self, in_fp32: tuple[np.ndarray, np.ndarray]) -> None:
         """Hold the groups that are true here in fp32 from now on."""
 
@@ -150,7 +161,3 @@ class Backend(Protocol):
 
     def score(self, name: str) -> float:
         """The sum of squared errors of the clipped predictions, in the user's units."""
-
-    def factor_bytes(self) -> int: ...
-
-    def close(self) -> None: ...

@@ -32,7 +32,7 @@ def conflict(config: Config) -> str | None:
     needs_of = {
         "backend": BACKEND_NEEDS.get(config.backend, {}),
         "optimizer": config.step_rule.needs,
-        "loss": config.objective.needs,
+        "goal" if config.goal else "loss": config.objective.needs,
         "precision": PRECISION_NEEDS.get(config.precision, {}),
     }
     for name, needs in needs_of.items():

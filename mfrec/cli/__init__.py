@@ -16,7 +16,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for panel, commands in {
     "Train": [training.train, training.update, studies.tune, studies.experiment],
     "Use a model": [models.evaluate, models.predict, lists.recommend, lists.similar, models.export],
-    "Data": [data.inspect, data.prepare, data.fetch, data.synth],
+    "Data": [data.inspect, data.split, data.prepare, data.fetch, data.synth],
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 import typer
 
 import mfrec
-from mfrec.cli.options import Json, with_flags
+from mfrec.cli.options import Json, RatingsPaths, with_flags
 from mfrec.cli.output import check_out, note, print_facts
-from mfrec.config import MOST_BANDS, Config, Reading, sort_settings
+from mfrec.config import MOST_BANDS, Config, Reading, Run, Study, sort_settings
 
 
 @with_flags(Reading)
@@ -17,14 +17,15 @@ def inspect(
     **reading: Any,
 ) -> None:
     """Describe ratings or a model."""
-    from mfrec.data.ratings import open_store
+    from mfrec.data.ratings import need_to_train, open_store
     from mfrec.runtime.tensorfile import looks_like_tensors
 
     is_model = len(paths) == 1 and looks_like_tensors(paths[0])
-    print_facts((mfrec.load(paths[0]) if is_model else open_store(paths, Reading(**reading))).describe(), json)
+    found = mfrec.load(paths[0]) if is_model else open_store(paths, Reading(**reading), need_to_train({}))
+    print_facts(found.describe(), json)
 
 
-@with_flags(Config, Reading, only=["loss", *vars(Reading())])
+@with_flags(Config, Reading, only=["goal", "loss", *vars(Reading())])
 def prepare(
     ratings: Annotated[list[str], typer.Argument(metavar="RATINGS", help="Files, a folder, or - for standard input.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
@@ -37,12 +38,27 @@ def prepare(
 ) -> None:
     """Parse ratings once into a folder that every command opens at once, and that training streams from disk."""
     from mfrec.data.disk import prepare
-    from mfrec.data.ratings import need_for
+    from mfrec.data.ratings import need_to_train
 
-    config, reading = sort_settings(settings, Config, Reading)
-    prepared = prepare.prepare(ratings, out, reading, need_for(config.loss), bands)
+    reading = sort_settings(settings, Config, Reading)[1]
+    prepared = prepare.prepare(ratings, out, reading, need_to_train(settings), bands)
     note(f"Wrote {out}. Give it to any command in place of the files.")
     print_facts(prepared.describe(), json)
+
+
+@with_flags(Run, Study, Config, Reading, only=["holdout", "split", "folds", "seed", "goal", *vars(Reading())])
+def split(
+    ratings: RatingsPaths,
+    out: Annotated[str, typer.Option(metavar="DIR", help="Write train.csv and test.csv into this folder.")],
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Write the split that train would make; with --folds, one folder for each."""
+    from mfrec.studies.splits import write_splits
+
+    sizes = write_splits(ratings, out, settings)
+    note(f"Wrote train.csv and test.csv to {out}{'' if len(sizes) == 1 else f'/fold-1 to fold-{len(sizes)}'}.")
+    print_facts({name: sum(own[n] for own in sizes) for n, name in enumerate(("train", "test"))}, json)
 
 
 @with_flags(Config, only=["seed"])

@@ -9,6 +9,7 @@ from mfrec.cli.options import ModelPath, TableOut, with_flags
 from mfrec.cli.output import check_out, note, print_rows
 from mfrec.config import Ranking, Reading, sort_settings
 from mfrec.errors import InputError
+from mfrec.objectives.losses import LOSSES
 
 if TYPE_CHECKING:
     from mfrec.model.tables import Listing
@@ -55,6 +56,8 @@ def recommend(
     if (cold := unknown_users(loaded, names)).any():
         example = names[int(cold.argmax())].as_py()
         note(f"{cold.sum():,} unknown user(s), such as {example!r}, get popular items; the column 'cold' marks them.")
+    if LOSSES[loaded.config["loss"]].predicts_ratings:
+        note("These items are in order of predicted rating. For what people would pick, train with --goal lists.")
     listing = _listing(loaded, options, reading, candidates, exclude, titles)
     print_rows(recommendation_tables(loaded, names, listing), out)
 

@@ -17,21 +17,24 @@ def evaluate(
     top: Annotated[
         int | None, typer.Option(metavar="N", help="Also measure lists of N items, beside popularity.")
     ] = None,
+    relevant: Annotated[
+        float | None, typer.Option(metavar="X", help="In lists, count only ratings of at least this as hits.")
+    ] = None,
     json: Json = False,
     **reading: Any,
 ) -> None:
     """Measure a model on ratings that it has not seen."""
-    from mfrec.data.ratings import need_for, open_store
+    from mfrec.data.ratings import open_held_out
 
     loaded = mfrec.load(model)
-    metrics = loaded.evaluate(
-        mfrec.Ratings(open_store(ratings, Reading(**reading), need_for(loaded.config["loss"]))), top
-    )
-    baseline = {f"popularity_{name}": value for name, value in (metrics.popularity or {}).items()}
-    print_facts(metrics.to_dict(), json, vars(metrics) | baseline)
+    held_out = mfrec.Ratings(open_held_out(ratings, Reading(**reading), loaded.config["loss"]))
+    metrics = loaded.evaluate(held_out, top, relevant=relevant)
+    baselines = {"popularity": metrics.popularity or {}, "recent": metrics.recent or {}}
+    shown = {f"{kind}_{name}": value for kind, own in baselines.items() for name, value in own.items()}
+    print_facts(metrics.to_dict(), json, vars(metrics) | shown)
 
 
-@with_flags(Reading, without=["duplicates"])
+@with_flags(Reading, without=["duplicates", "weights"])
 def predict(
     model: ModelPath,
     pairs: Annotated[

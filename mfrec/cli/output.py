@@ -72,6 +72,12 @@ def print_facts(facts: Mapping[str, Any], as_json: bool, shown: Mapping[str, Any
         csv.writer(sys.stdout, lineterminator="\n").writerows([shown.keys(), shown.values()])
 
 
+def flat_baselines(result: Mapping[str, Any]) -> dict[str, Any]:
+    """The baselines of a report as columns, such as popular_ndcg."""
+    groups = {key.removesuffix("baselines"): own for key, own in result.items() if key.endswith("baselines")}
+    return {f"{prefix}{name}_ndcg": value for prefix, own in groups.items() for name, value in own.items()}
+
+
 def print_rows(tables: Iterable["pa.Table"], out: str | None) -> None:
     """Stream tables of one schema to a file, a pipe or a terminal. There is at least one table."""
     from mfrec.data.disk.writers import write_csv, write_tables

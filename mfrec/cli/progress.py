@@ -21,7 +21,9 @@ def follow(trainer: "Trainer", asked: Config, run: Run) -> None:
     with _telling_what_is_kept(run.checkpoint):
         _show_progress(trainer)
     if asked.patience:
-        note(f"Keeping epoch {overview(trainer).kept_epoch}, which has the lowest validation RMSE.")
+        facts = overview(trainer)
+        best = "highest validation NDCG" if facts.metric == "ndcg" else "lowest validation RMSE"
+        note(f"Keeping epoch {facts.kept_epoch}, which has the {best}.")
 
 
 def _introduce(trainer: "Trainer", facts: "Overview", asked: Config, run: Run) -> None:
@@ -32,7 +34,14 @@ def _introduce(trainer: "Trainer", facts: "Overview", asked: Config, run: Run) -
     note(f"Backend: {trainer.config['backend']}, {facts.device}{chosen}.")
     if asked.patience and run.validation is None:
         note(f"--patience goes by {facts.held_out['validation']:,} more ratings, set aside from the training ones.")
-    if asked.reg is None and trainer.config["reg"] != asked.resolved().reg:
+    if trainer.config["goal"] == "lists":
+        used = " and ".join(f"{name}s" for name in facts.columns)
+        names = [
+            name for name in ("reg", "confidence", "half_life", "recency", "trend") if trainer.config[name] is not None
+        ]
+        flags = " ".join(f"--{name.replace('_', '-')} {trainer.config[name]}" for name in names)
+        note(f"The goal is lists{f', with {used}' if used else ''}: {flags}")
+    elif asked.reg is None and trainer.config["reg"] != asked.resolved().reg:
         note("A trial on a sample chose --reg {reg:g} --reg-count {reg_count:g}.".format(**trainer.config))
     if run.resume:
         done = len(trainer.history)
@@ -57,7 +66,9 @@ def _show_progress(trainer: "Trainer") -> None:
 
     def status(record: dict[str, Any]) -> str:
         figures = [
-            f"{name.replace('_', ' ')} {value:.4f}" for name, value in record.items() if name.endswith(("rmse", "loss"))
+            f"{name.replace('_', ' ')} {value:.4f}"
+            for name, value in record.items()
+            if name.endswith(("rmse", "loss", "ndcg"))
         ]
         mixed = config["precision"] in ADAPTIVE
         return ", ".join(figures + [f"fp32 {record['fp32_share']:.0%}"] * mixed)

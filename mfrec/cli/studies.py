@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from mfrec.cli.options import ConfigFile, Json, RatingsOrSample, merged, ratings_or_sample, with_flags
-from mfrec.cli.output import check_out, note, print_facts, print_rows
+from mfrec.cli.output import check_out, flat_baselines, note, print_facts, print_rows
 from mfrec.config import Config, Reading, Run, Study, sort_settings
 from mfrec.errors import InputError, MfrecError
 
@@ -25,7 +25,8 @@ def tune(
 ) -> None:
     """Search for better settings within a time budget.
 
-    It tries lr, reg, reg-count, init-std, epochs, factors and audience-factors. Those that you give stay as they are.
+    It tries lr, reg, reg-count, init-std, epochs, factors and audience-factors. For lists it tries reg,
+    confidence, recency, trend, epochs and factors. Those that you give stay as they are.
     """
     start = time.monotonic()
     from mfrec.runtime.yamlfile import write_yaml
@@ -42,7 +43,7 @@ def tune(
         write_yaml(out, result["config"])
         note(f"Wrote the settings. Use them with: mfrec train RATINGS --config {out}")
     result |= tuner.test(result["config"]) | {"seconds": time.monotonic() - start, "synthetic": not ratings}
-    print_facts(result, json, result | result["config"] | {"synthetic": None})
+    print_facts(result, json, result | flat_baselines(result) | result["config"] | {"synthetic": None})
 
 
 @with_flags(Run, Reading, without=["validation", "checkpoint", "resume"])
@@ -62,9 +63,10 @@ def experiment(
     from mfrec.studies.plan import read_plan
 
     given = merged(None, flags)
+    measures: dict[str, Any] = {name: given.pop(name) for name in ("top", "relevant") if name in given}
     if given and not ratings:
         raise InputError(f"--{next(iter(given))} describes RATINGS given on the command line, and there are none.")
-    plan = read_plan(file, given | {"ratings": ratings} if ratings else None)
+    plan = read_plan(file, given | {"ratings": ratings} if ratings else None, measures)
     try:
         report.check_report_works()
         with_page = True
@@ -74,7 +76,7 @@ def experiment(
     results, total = [], len(plan.data) * len(plan.variants) * len(plan.seeds)
     for result, kept in run_experiment(plan, out):
         results.append(result)
-        metric = plan.variants[result["variant"]].objective.metric
+        metric = "ndcg" if result.get("ndcg") is not None else "rmse"
         outcome = f"failed: {result['error']}" if result["error"] else f"{metric} {result[metric]:.4f}"
         name = "{dataset}, {variant}, seed {seed}".format(**result)
         note(f"{len(results)}/{total} {name}: {outcome}{' (kept from before)' * kept}")
@@ -82,7 +84,7 @@ def experiment(
     if with_page:
         report.write_report(plan.name, results, Path(out, "report.html"), Path(out, "figures"))
     summary = pa.Table.from_pylist(tables.summary_table(results))
-    shown = ("dataset", "variant", "rmse", "ndcg", "train_seconds", "fp32_share")
+    shown = ("dataset", "variant", "rmse", "ndcg", "popular_ndcg", "recent_ndcg", "train_seconds", "fp32_share")
     print_rows([summary.select([name for name in shown if summary[name].null_count < len(summary)])], None)
     note(f"Wrote {Path(out, 'report.html')}, with its tables and figures." if with_page else f"Wrote tables to {out}.")
     if failed := sum(result["status"] != "done" for result in results):

@@ -16,7 +16,7 @@ from mfrec.cli.options import (
     ratings_or_sample,
     with_flags,
 )
-from mfrec.cli.output import check_out, note, print_facts
+from mfrec.cli.output import check_out, flat_baselines, note, print_facts
 from mfrec.cli.progress import follow
 from mfrec.config import (
     DEFAULT_HOLDOUT,
@@ -30,6 +30,7 @@ from mfrec.config import (
     sort_settings,
 )
 from mfrec.errors import InputError
+from mfrec.objectives.losses import LOSSES
 
 
 @with_flags(Run, Study, Config, Reading, without=["budget", "trials"])
@@ -41,11 +42,10 @@ def train(
     json: Json = False,
     **flags: Any,
 ) -> None:
-    """Train a model and report its RMSE on held-out ratings."""
+    """Train a model, and report its RMSE or the quality of its lists on held-out ratings."""
     settings = merged(config, flags)
     folds = Study(folds=settings.pop("folds", None)).folds
-    asked, _, run = sort_settings(settings, Config, Reading, Run)
-    _point_out_idle(flags, asked)
+    run = sort_settings(settings, Config, Reading, Run)[2]
     outputs = [path for path in (run.checkpoint, out, report) if path]
     for path in outputs:
         check_out(path, *(ratings or ()), config, run.test, run.validation)
@@ -56,7 +56,9 @@ def train(
 
         check_report_works()
     source = ratings_or_sample(ratings)
-    result = _cross_validate(source, folds, settings, out) if folds else _train_once(source, settings, asked, run, out)
+    result = (
+        _cross_validate(source, folds, settings, flags, out) if folds else _train_once(source, settings, flags, out)
+    )
     result["synthetic"] = not ratings
     if report:
         from mfrec.studies.report import report_runs
@@ -67,7 +69,7 @@ def train(
     if not folds:
         shown |= {f"test_{name}": count for name, count in result["test"].items() if result["test"]["ratings"]}
         shown |= {"updates_per_second": result["updates_per_second"], "seconds": result["seconds"]["total"]}
-    print_facts(result, json, shown)
+    print_facts(result, json, shown | flat_baselines(result))
 
 
 def _point_out_idle(flags: dict[str, Any], config: Config) -> None:
@@ -75,37 +77,50 @@ def _point_out_idle(flags: dict[str, Any], config: Config) -> None:
     for (name, values), dependents in ONLY_WITH.items():
         for dependent in dependents:
             if flags[dependent] is not None and getattr(config, name) not in values:
-                note(
-                    f"warning: --{dependent.replace('_', '-')} has an effect only with --{name} {' or '.join(values)}."
-                )
+                goal = name == "loss" and LOSSES[values[0]].goal
+                needed = f"--goal {goal}" if goal else f"--{name} {' or '.join(values)}"
+                note(f"warning: --{dependent.replace('_', '-')} has an effect only with {needed}.")
+    for idle in filter(lambda name: flags[name] is not None, config.objective.ignores):
+        note(f"warning: --{idle.replace('_', '-')} has no effect with --goal {config.goal}.")
 
 
-def _train_once(source: Any, settings: dict[str, Any], asked: Config, run: Run, out: str | None) -> dict[str, Any]:
+def _train_once(source: Any, settings: dict[str, Any], flags: dict[str, Any], out: str | None) -> dict[str, Any]:
+    from mfrec.training.trainer import overview, train_on_all
+
+    asked, _, run = sort_settings(settings, Config, Reading, Run)
     by_default = run.test is None and run.holdout is None
     with mfrec.Trainer(source, **settings | ({"holdout": DEFAULT_HOLDOUT} if by_default else {})) as trainer:
+        config = Config.from_dict(trainer.config)
+        _point_out_idle(flags, config)
         if by_default:
-            note(f"Holding out {DEFAULT_HOLDOUT:.0%} of the ratings to test on. --holdout 0 trains on all of them.")
+            which = {"time": "the newest ", "last": "each user's newest "}.get(overview(trainer).split, "")
+            share = f"{which}{DEFAULT_HOLDOUT:.0%}"
+            note(f"Holding out {share} of the ratings to test on. --holdout 0 trains on all of them.")
         follow(trainer, asked, run)
-        if out:
+        if out and by_default and config.goal == "lists":
+            # Lists from a model that lacks the newest events would be stale, and would hold items that users have seen.
+            train_on_all(trainer).save(out)
+            note(f"Saved a model of all the ratings, trained with the same settings, to {out}.")
+        elif out:
             trainer.model().save(out)
             note(f"Saved the model to {out}.")
         return trainer.report()
 
 
-def _cross_validate(source: Any, folds: int, settings: dict[str, Any], out: str | None) -> dict[str, Any]:
-    from mfrec.backends import check_runnable
-    from mfrec.data.ratings import need_for, open_store
-    from mfrec.studies.folds import fold_reports, summarize
+def _cross_validate(
+    source: Any, folds: int, settings: dict[str, Any], flags: dict[str, Any], out: str | None
+) -> dict[str, Any]:
+    from mfrec.studies.folds import fold_reports, open_for_folds, summarize
 
-    asked, reading, _ = sort_settings(settings, Config, Reading, Run)
-    check_runnable(asked.resolved())
-    ratings, reports = mfrec.Ratings(open_store(source, reading, need_for(asked.loss), threads=asked.threads)), []
+    ratings, settings = open_for_folds(source, settings)
+    asked, _, run = sort_settings(settings, Config, Reading, Run)
+    _point_out_idle(flags, asked)
+    reports, metric = [], run.metric(asked)
     for report in fold_reports(ratings, folds, settings):
         reports.append(report)
-        metric = asked.objective.metric
         note(f"fold {len(reports)}/{folds}: {metric} {report[metric]:.4f}")
     if out:
-        mfrec.train(ratings, **settings).save(out)
+        mfrec.train(ratings, **settings | {"holdout": None}).save(out)
         note(f"Saved a model of all the ratings to {out}.")
     return summarize(reports)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from mfrec.config import Config, Reading, Run
 from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.ids import as_column
 from mfrec.data.hold.store import Store
-from mfrec.data.read.batch import parse_batch
+from mfrec.data.read.batch import Batch, parse_batch, with_origin
 from mfrec.data.read.files import read_batches
 from mfrec.data.read.gather import gather
 from mfrec.data.read.roles import ColumnFinder, Need
@@ -35,42 +36,55 @@ class Ratings:
 
     @classmethod
     def from_arrays(
-        cls, users: Any, items: Any, ratings: Any = None, timestamps: Any = None, *, duplicates: str = "last"
+        cls,
+        users: Any,
+        items: Any,
+        ratings: Any = None,
+        timestamps: Any = None,
+        *,
+        weights: Any = None,
+        duplicates: str = "last",
     ) -> "Ratings":
         """From sequences of one length. Without `ratings` each pair has the rating 1, as a click does."""
-        given = {"user": users, "item": items, "rating": ratings, "timestamp": timestamps}
-        return cls._from_columns({r: c for r, c in given.items() if c is not None or r in ("user", "item")}, duplicates)
+        given = {"user": users, "item": items, "rating": ratings, "timestamp": timestamps, "weight": weights}
+        batch = _batch_of({role: own for role, own in given.items() if own is not None or role in ("user", "item")})
+        batch = batch._replace(origin=batch.origin._replace(named_weights=weights is not None))
+        return cls(gather([batch], Reading(duplicates=duplicates), 1, "the arrays"))
 
     @classmethod
-    def from_frame(cls, frame: Any, *, columns: Any = None, duplicates: str = "last") -> "Ratings":
+    def from_frame(
+        cls,
+        frame: Any,
+        *,
+        columns: Any = None,
+        duplicates: str | None = None,
+        weights: Any = None,
+        goal: str | None = None,
+    ) -> "Ratings":
         """From a pandas or Polars frame or an Arrow table. Columns are found as in a file with a header."""
         labels = list(getattr(frame, "column_names", None) or getattr(frame, "columns", ()))
         if not labels:
             raise InputError(f"Expected a data frame, not {type(frame).__name__}.")
-        finder = ColumnFinder(Reading(columns=columns).columns, Need.EVENTS if len(labels) == 2 else Need.RATINGS)
+        reading = Reading(columns=columns, duplicates=duplicates, weights=weights)  # type: ignore[arg-type]
+        # Two columns are pairs with the rating 1, whatever the goal.
+        need = Need.EVENTS if len(labels) == 2 and not goal else need_to_train({"goal": goal})
+        finder = ColumnFinder(reading, need, extras=True)
         if labels == list(range(len(labels))) and not finder.names:
             roles = finder.by_position(len(labels), "The frame")
         else:
             roles = finder.in_header([str(label) for label in labels], "The frame")
-        return cls._from_columns({role: frame[labels[n]] for role, n in roles.items()}, duplicates)
+        batch = _batch_of({role: frame[labels[n]] for role, n in finder.wanted(roles).items()}, finder.events)
+        return cls(gather([with_origin(batch, finder)], reading, 1, "the arrays"))
 
     @classmethod
     def from_sparse(cls, matrix: Any, *, duplicates: str = "last") -> "Ratings":
         """From a SciPy matrix: row numbers are the user ids, column numbers the item ids."""
-        return cls._from_columns(sparse_columns(matrix), duplicates)
-
-    @classmethod
-    def _from_columns(cls, given: Mapping[str, Any], duplicates: str) -> "Ratings":
-        columns = {role: as_column(values, role) for role, values in given.items()}
-        if len({len(column) for column in columns.values()}) > 1:
-            lengths = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())
-            raise InputError(f"The columns differ in length: {lengths}.")
-        return cls(gather([parse_batch(columns)], Reading(duplicates=duplicates).duplicates, 1, "the arrays"))
+        return cls(gather([_batch_of(sparse_columns(matrix))], Reading(duplicates=duplicates), 1, "the arrays"))
 
     def split(self, share: float = 0.1, *, seed: int = 0, by: str = "random") -> tuple["Ratings", "Ratings"]:
         """(train, test), with `share` in test: chosen at random, the newest ("time"), or each user's ("last")."""
         run = Run(holdout=share, split=by)
-        train, test = self._store.split(run.holdout, Config(seed=seed).seed, run.split)
+        train, test = self._store.split(run.holdout, Config(seed=seed).seed, run.split or "random")
         return Ratings(train), Ratings(test)
 
     def describe(self) -> dict[str, float]:
@@ -83,6 +97,14 @@ class Ratings:
         return coo.ids[0].texts[coo.user], coo.ids[1].texts[coo.item], coo.value.copy()
 
 
+def _batch_of(given: Mapping[str, Any], events: Mapping[str, float] | None = None) -> Batch:
+    columns = {role: as_column(values, role) for role, values in given.items()}
+    if len({len(column) for column in columns.values()}) > 1:
+        lengths = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())
+        raise InputError(f"The columns differ in length: {lengths}.")
+    return parse_batch(columns, events=events)
+
+
 def read_ratings(
     path: Paths,
     *,
@@ -90,29 +112,41 @@ def read_ratings(
     sep: str | None = None,
     encoding: str = "utf-8",
     format: str = "auto",
-    duplicates: str = "last",
-    loss: str = "squared",
+    duplicates: str | None = None,
+    loss: str | None = None,
+    goal: str | None = None,
+    weights: Any = None,
 ) -> Ratings:
     """Read a file, a list of files, a folder, a prepared folder, or "-" for standard input. Options are the flags'.
 
-    For loss="softmax", a file needs no rating column.
+    A file needs a rating column only if `goal` or `loss` asks for a model of ratings.
     """
-    reading = Reading(columns, sep, encoding, format, duplicates)  # type: ignore[arg-type]
-    return Ratings(open_store(path, reading, need_for(Config(loss=loss).loss), times=True))
+    reading = Reading(columns, sep, encoding, format, duplicates, weights)  # type: ignore[arg-type]
+    return Ratings(open_store(path, reading, need_to_train({"loss": loss, "goal": goal}), extras=True))
 
 
 def need_for(loss: str) -> Need:
-    return Need.RATINGS if "rating" in LOSSES[loss].reads else Need.EVENTS
+    reads = LOSSES[loss].reads
+    return Need.RATINGS if "rating" in reads else Need.LISTS if "timestamp" in reads else Need.EVENTS
+
+
+def need_to_train(settings: Mapping[str, Any]) -> Need:
+    """If neither the goal nor the loss is given, the file decides."""
+    given = {name: settings[name] for name in ("goal", "loss") if settings.get(name) is not None}
+    return need_for(Config(**given).loss) if given else Need.ANY
 
 
 def open_store(
     source: Ratings | Paths,
     reading: Reading,
     need: Need = Need.RATINGS,
-    times: bool = False,
+    extras: bool = False,
     threads: int | None = None,
 ) -> Store:
-    """The store behind Ratings, or read from paths. Pairs to predict keep their repeats."""
+    """The store behind Ratings, or read from paths. Pairs to predict keep their repeats.
+
+    `extras` also reads the times, and weights that only a header names.
+    """
     if isinstance(source, Ratings):
         return source._store
     paths = as_list(source)
@@ -124,5 +158,10 @@ def open_store(
                 raise InputError("A prepared folder is read alone. Prepare all the files together.")
             return open_prepared(paths[0])
     threads = threads or cpu_count()
-    batches = read_batches(source, reading, need, times or reading.duplicates == "latest", threads)
-    return gather(batches, None if need is Need.PAIRS else reading.duplicates, threads, name_of(source))
+    batches = read_batches(source, reading, need, extras or reading.duplicates == "latest", threads)
+    return gather(batches, None if need is Need.PAIRS else reading, threads, name_of(source))
+
+
+def open_held_out(source: Ratings | Paths, reading: Reading, loss: str, threads: int | None = None) -> Store:
+    """Ratings to test on. Weights play no part in that, so their file need not have the events that --weights names."""
+    return open_store(source, replace(reading, weights=None), need_for(loss), threads=threads)  # type: ignore[arg-type]

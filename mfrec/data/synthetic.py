@@ -85,6 +85,9 @@ def generate(shape: Shape, seed: int = 0) -> Iterator[Columns]:
 
 
 def synthesize(name: str, ratings: int | None = None, seed: int = 0) -> Coo:
-    shape = shape_of(name, ratings)
+    return ratings_in(shape_of(name, ratings), seed)
+
+
+def ratings_in(shape: Shape, seed: int = 0) -> Coo:
     users, items = (IdMap(encode(np.arange(1, rows + 1), "id").names) for rows in shape[:2])
     return Coo(Columns.concatenate(list(generate(shape, seed))), (users, items))

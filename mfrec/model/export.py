@@ -17,7 +17,7 @@ def _vectors(weights: Weights) -> Iterator[tuple[str, np.ndarray, pa.Array, np.n
 
     With biases they are [unit * p, mean + user bias, 1] and [q, 1, item bias].
     """
-    users, items, scale, _ = weights
+    users, items, scale, *_ = weights
     biased = scale.mean != 0 or users.biases.any() or items.biases.any()
     for kind, side in (("user", users), ("item", items)):
         for rows in cut(len(side.ids), 1 << 15):

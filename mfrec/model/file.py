@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from mfrec.data.hold.ids import IdMap
+from mfrec.model.signals import Strength, Trend
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.files import PathLike
 from mfrec.runtime.floats import all_finite
 from mfrec.runtime.tensorfile import Format, expect, stored_config
 
-MODEL = Format("model", 1)
+MODEL = Format("model", 2)
 
 
 def write_model(path: PathLike, weights: Weights, config: dict[str, Any], history: list[dict[str, Any]]) -> None:
@@ -23,7 +24,13 @@ def write_model(path: PathLike, weights: Weights, config: dict[str, Any], histor
     if weights.seen:
         tensors |= {"seen_starts": weights.seen.starts, "seen_items": weights.seen.items}
     scale = {name: value if math.isfinite(value) else None for name, value in weights.scale._asdict().items()}
-    MODEL.write(path, tensors, {**scale, "config": config, "history": history})
+    facts: dict[str, Any] = {**scale, "config": config, "history": history}
+    if trend := weights.trend:
+        tensors["item_popularity"] = trend.popularity
+        facts["trend"] = {"now": trend.now, "half_life": trend.half_life if trend.timed else None}
+    if weights.strength:
+        facts["strength"] = weights.strength._asdict()
+    MODEL.write(path, tensors, facts)
 
 
 def read_model(path: PathLike) -> tuple[Weights, dict[str, Any], list[dict[str, Any]]]:
@@ -44,7 +51,10 @@ def read_model(path: PathLike) -> tuple[Weights, dict[str, Any], list[dict[str, 
         )
         scale = Scale(float(facts["mean"]), float(facts["unit"]), low, high)
         expect(math.isfinite(scale.mean) and 0 < scale.unit < math.inf and low <= high, "scale")
-        return Weights(users, items, scale, seen), config.resolved().to_dict(), list(facts["history"])
+        trend = _trend(tensors["item_popularity"], facts["trend"], len(items.ids)) if "trend" in facts else None
+        strength = _strength(facts["strength"]) if "strength" in facts else None
+        expect(config.goal != "lists" or (trend and strength), "facts of lists")
+        return Weights(users, items, scale, seen, trend, strength), config.resolved().to_dict(), list(facts["history"])
 
 
 def _side(tensors: dict[str, np.ndarray], name: str) -> Side:
@@ -54,3 +64,16 @@ def _side(tensors: dict[str, np.ndarray], name: str) -> Side:
     expect(side.biases.dtype == np.float32 and side.counts.dtype == np.int64 and side.counts.min() > 0, f"{name} rows")
     expect(all_finite(side.factors) and all_finite(side.biases), f"{name} values")
     return side
+
+
+def _trend(popularity: np.ndarray, facts: dict[str, Any], items: int) -> Trend:
+    trend = Trend(popularity, float(facts["now"]), float(facts["half_life"] or math.inf))
+    expect(popularity.dtype == np.float32 and popularity.shape == (items,) and all_finite(popularity), "popularity")
+    expect(popularity.min() >= 0 < popularity.max() and math.isfinite(trend.now) and trend.half_life > 0, "trend")
+    return trend
+
+
+def _strength(facts: dict[str, Any]) -> Strength:
+    strength = Strength(**facts)
+    expect(all(map(math.isfinite, strength)) and strength.typical > 0 and strength.mean > 0, "strength")
+    return strength

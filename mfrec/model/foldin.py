@@ -1,13 +1,19 @@
 """Fitting users to fixed items, with the loss and the penalty that trained the model."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mfrec.config import Config
+from mfrec.data.hold.coo import Coo
+from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Store
+from mfrec.data.hold.weighting import uses_weights
 from mfrec.errors import warn
 from mfrec.model.addition import Addition
+from mfrec.model.signals import freshness
 from mfrec.model.weights import Seen, Side, Weights
-from mfrec.objectives.fitting import History
+from mfrec.objectives.fitting import Fixed, History
 
 
 def fold_in(weights: Weights, config: Config, ratings: Store) -> Weights:
@@ -19,10 +25,10 @@ def fold_in(weights: Weights, config: Config, ratings: Store) -> Weights:
         example = coo.ids[1].names[coo.item[~usable][0]].as_py()
         warn(f"{(~usable).sum():,} of {len(coo):,} ratings are of items unknown to the model, such as {example!r}.")
     present, user = np.unique(coo.user[usable], return_inverse=True)
-    by_user = Seen.from_pairs(user, np.flatnonzero(usable), len(present))
-    solutions = _solve(weights, config, by_user, item, coo.value)
+    events = replace(coo.columns, item=item, weight=loss_weights(weights, config, coo))[usable]
+    solutions = solve_users(weights, config, replace(events, user=user), len(present))
     biases = solutions[:, -1] * weights.scale.unit
-    fitted = Side(coo.ids[0].take(present), solutions[:, :-1], biases, np.diff(by_user.starts))
+    fitted = Side(coo.ids[0].take(present), solutions[:, :-1], biases, np.bincount(user, minlength=len(present)))
     known = addition.known[0][present]
     if (again := np.flatnonzero(known < len(weights.users.ids))).size:
         warn(
@@ -32,15 +38,34 @@ def fold_in(weights: Weights, config: Config, ratings: Store) -> Weights:
     return addition.merged((fitted, None), (weights.seen or Seen.nothing(0)).without(known), usable)
 
 
-def _solve(weights: Weights, config: Config, by_user: Seen, item: np.ndarray, value: np.ndarray) -> np.ndarray:
-    """Each user's factors and then their bias. `by_user` lists each user's positions in `item` and `value`."""
-    scale, counts = weights.scale, np.diff(by_user.starts)
-    factors, biases = weights.items.factors.astype(np.float32, copy=False), weights.items.biases / scale.unit
-    scaled = (value - scale.mean) / scale.unit
-    penalties = counts * config.penalties(counts)  # SGD applies a row's penalty once for each of its ratings
-    solutions = np.zeros((len(counts), factors.shape[1] + 1))
-    for n, rows in enumerate(np.split(by_user.items, by_user.starts[1:])[:-1]):
-        solutions[n] = config.objective.fold_in(
-            History(factors, biases, item[rows], scaled[rows], penalties[n]), config
-        )
+def loss_weights(weights: Weights, config: Config, ratings: Coo) -> np.ndarray:
+    """What the loss of each new rating is multiplied by."""
+    columns, strength = ratings.columns, weights.strength
+    if strength is None:
+        weighted = uses_weights(ratings, config)
+        return columns.weight / np.float32(ratings.mean_weight) if weighted else np.ones(len(columns), np.float32)
+    # Bare events say nothing in the units of the model's counts or ratings, so each counts as a typical one.
+    bare = ratings.origin.unrated and columns.weight is None
+    return np.float32(config.confidence) * (strength.of_amounts(columns.value) if bare else strength.of(columns))
+
+
+def solve_users(weights: Weights, config: Config, events: Columns, users: int) -> np.ndarray:
+    """For each of `users` users, the factors and then the bias. The events have the model's item indices."""
+    scale, trend = weights.scale, weights.trend
+    timed = trend and trend.timed and config.recency and events.time is not None and len(events)
+    events = events[np.lexsort((events.time, events.user) if timed else (events.user,))]
+    fresh = freshness(events.user, events.time, trend.half_life) if trend and timed else None
+    items = Fixed(weights.items.factors.astype(np.float32, copy=False), weights.items.biases / scale.unit)
+    return solve_rows(items, config, replace(events, value=(events.value - scale.mean) / scale.unit), users, fresh)
+
+
+def solve_rows(fixed: Fixed, config: Config, events: Columns, rows: int, fresh: np.ndarray | None = None) -> np.ndarray:
+    """The events must be sorted by their `user`, which is the row to fit. Their `item` is a row of `fixed`."""
+    counts = np.bincount(events.user, minlength=rows)
+    penalties, ends = counts * config.penalties(counts), np.cumsum(counts)
+    solutions = np.zeros((rows, fixed.factors.shape[1] + 1))
+    for row in np.flatnonzero(counts):
+        own = slice(ends[row] - counts[row], ends[row])
+        columns = events.item[own], events.value[own], events.weight[own], None if fresh is None else fresh[own]
+        solutions[row] = config.objective.fold_in(History(fixed, *columns, penalties[row]), config)
     return solutions

@@ -9,14 +9,17 @@ import numpy as np
 
 from mfrec.config import Ranking
 from mfrec.data.hold.coo import in_memory
+from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Store
-from mfrec.errors import warn
+from mfrec.errors import InputError, warn
 from mfrec.model.weights import Seen, Weights
 from mfrec.objectives.losses import Loss
 
 if TYPE_CHECKING:
     from mfrec.model.ranking import Ranker
     from mfrec.model.topn import Lists
+
+OVERLAP_SAMPLE = 1000  # test pairs
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Metrics:
     mrr: float | None = None
     coverage: float | None = None  # the share of the model's items that are in some list
     popularity: dict[str, float] | None = None  # the same five for a list of the most rated items
+    recent: dict[str, float] | None = None  # and for a list of what is popular now, if the model knows of times
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `mfrec evaluate --json` prints."""
@@ -42,39 +46,72 @@ class Metrics:
         return {name: getattr(self, name) for name in names} | {"test": {"ratings": self.ratings, "cold": self.cold}}
 
 
-def measure_ranking(ranker: "Ranker", ratings: Store, options: Ranking) -> dict[str, Any]:
-    """Means over the users in `ratings`. Each of their items is relevant, those that the model does not know too."""
-    coo, indices, items = in_memory(ratings), ranker.weights.indices(ratings), len(ranker.weights.items.ids)
-    present, user = np.unique(coo.user, return_inverse=True)
-    relevant = Seen.from_pairs(user, indices[1][coo.item], len(present))
+def baselines_of(metrics: Metrics) -> dict[str, float | None]:
+    """The NDCG of the lists that need no model."""
+    return {
+        name: own["ndcg"] if own else None
+        for name, own in (("popular", metrics.popularity), ("recent", metrics.recent))
+    }
 
-    def measure(batches: Iterable["Lists"]) -> dict[str, float]:
+
+class Judge:
+    """Scores lists by held-out pairs, each of which is relevant: also one whose item no list can hold."""
+
+    def __init__(self, user: np.ndarray, item: np.ndarray, top: int) -> None:
+        self.users, position = np.unique(user, return_inverse=True)  # those whose lists are to be scored
+        self._relevant, self._top = Seen.from_pairs(position, item, len(self.users)), top
+
+    def scores(self, lists: "Lists") -> np.ndarray:
+        """[4, users]: NDCG, recall, precision and the reciprocal rank."""
+        row, rank = np.nonzero(lists.items >= 0)
+        hits = np.zeros(lists.items.shape)
+        hits[row, rank] = self._relevant.holds(row + lists.rows.start, lists.items[row, rank])
+        wanted, ranks = np.diff(self._relevant.starts)[lists.rows], np.arange(1, lists.items.shape[1] + 1)
+        possible, found = np.minimum(wanted, self._top), hits.sum(1)
+        ideal = np.cumsum(1 / np.log2(np.arange(possible.max()) + 2))[possible - 1]
+        gain = (hits / np.log2(ranks + 1)).sum(1)
+        return np.array([gain / ideal, found / wanted, found / self._top, (hits / ranks).max(1)])
+
+    def means(self, batches: Iterable["Lists"], items: int) -> dict[str, float]:
         totals, listed = np.zeros(4), np.zeros(items + 1, bool)
-        for rows, lists, _ in batches:
-            row, rank = np.nonzero(lists >= 0)
-            hits = np.zeros(lists.shape)
-            hits[row, rank] = relevant.holds(row + rows.start, lists[row, rank])
-            wanted, ranks = np.diff(relevant.starts)[rows], np.arange(1, lists.shape[1] + 1)
-            ideal = np.cumsum(1 / np.log2(np.arange(min(wanted.max(), options.top)) + 2))[
-                np.minimum(wanted, options.top) - 1
-            ]
-            found = hits.sum(1)
-            totals += np.sum(
-                [
-                    (hits / np.log2(ranks + 1)).sum(1) / ideal,
-                    found / wanted,
-                    found / options.top,
-                    (hits / ranks).max(1),
-                ],
-                1,
-            )
-            listed[lists] = True
-        means = dict(zip(("ndcg", "recall", "precision", "mrr"), (totals / len(present)).tolist(), strict=True))
+        for lists in batches:
+            totals += self.scores(lists).sum(1)
+            listed[lists.items] = True
+        means = dict(zip(("ndcg", "recall", "precision", "mrr"), (totals / len(self.users)).tolist(), strict=True))
         return means | {"coverage": float(listed[:-1].mean())}
 
-    users = indices[0][present]
-    ours = measure(ranker.recommend(users, options, ranker.barriers(options)))
-    return {"top": options.top, **ours, "popularity": measure(ranker.most_rated(users, options))}
+
+def measure_ranking(
+    ranker: "Ranker", ratings: Store, options: Ranking, relevant: float | None, baselines: bool = True
+) -> dict[str, Any]:
+    """Means over the users in `ratings` who have a rating of at least `relevant`."""
+    weights, pairs = ranker.weights, in_memory(ratings).columns.only(())
+    if relevant is not None and not len(pairs := pairs[pairs.value >= np.float32(relevant)]):
+        raise InputError(
+            f"No held-out rating reaches --relevant {relevant:g}: the highest is {ratings.summary.high:g}."
+        )
+    indices, items = weights.indices(ratings), len(weights.items.ids)
+    judge = Judge(pairs.user, indices[1][pairs.item], options.top)
+    users = indices[0][judge.users]
+    found: dict[str, Any] = judge.means(ranker.recommend(users, options, ranker.barriers(options)), items)
+    if baselines:
+        found["popularity"] = judge.means(ranker.most_popular(users, weights.items.counts, options), items)
+        if weights.trend and weights.trend.timed:
+            found["recent"] = judge.means(ranker.most_popular(users, weights.trend.popularity, options), items)
+    return {"top": options.top, **found}
+
+
+def warn_of_overlap(weights: Weights, ratings: Store) -> None:
+    """By a sample of the pairs: all of them would take longer than the rest of an evaluation."""
+    if weights.seen is None:
+        return
+    sample = Columns.concatenate([batch[:: len(ratings) // OVERLAP_SAMPLE + 1] for batch in ratings.batches()])
+    indices = weights.indices(ratings)
+    if share := weights.seen.holds(indices[0][sample.user], indices[1][sample.item]).mean():
+        warn(
+            f"About {max(share, 0.01):.0%} of the test pairs are also in the training ratings. That makes errors look "
+            "too small, and lists look too poor, as they leave out what a user has seen."
+        )
 
 
 def measure_errors(weights: Weights, ratings: Store, loss: Loss, threads: int | None = None) -> Metrics:

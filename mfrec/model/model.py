@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mfrec.config import Config, Ranking, Reading
+from mfrec.config import Config, Ranking, Reading, Run
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.errors import InputError, suggest
 from mfrec.model.export import EXPORTS
 from mfrec.model.file import read_model, write_model
 from mfrec.model.foldin import fold_in
-from mfrec.model.metrics import Metrics, measure_errors, measure_ranking
+from mfrec.model.metrics import Metrics, measure_errors, measure_ranking, warn_of_overlap
 from mfrec.model.weights import Weights
 from mfrec.runtime.files import PathLike, Paths
 
@@ -68,7 +68,7 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         """What `mfrec inspect MODEL --json` prints."""
-        users, items, scale, seen = self._weights
+        users, items, scale, seen, *_ = self._weights
         return {
             "ratings": int(users.counts.sum()),
             "users": len(users.ids),
@@ -92,13 +92,18 @@ class Model:
         predictions = self._weights.predict(user, item)
         return float(predictions[0]) if _is_one(users) and _is_one(items) else predictions
 
-    def evaluate(self, ratings: Ratings | Paths, top: int | None = None) -> Metrics:
-        """Errors on these ratings; and with `top`, or for a softmax model, the quality of lists of that length."""
+    def evaluate(self, ratings: Ratings | Paths, top: int | None = None, *, relevant: float | None = None) -> Metrics:
+        """Errors on these ratings; and with `top`, or if the model predicts none, the quality of lists of that length.
+
+        With `relevant`, only ratings of at least that count as hits in a list.
+        """
+        run = Run(top=top, relevant=relevant)  # type: ignore[arg-type]
         store = open_store(ratings, Reading(), need_for(self._settings.loss))
         metrics = measure_errors(self._weights, store, self._settings.objective)
-        if top is None and self._settings.objective.predicts_ratings:
+        warn_of_overlap(self._weights, store)
+        if run.metric(self._settings) != "ndcg":
             return metrics
-        return replace(metrics, **measure_ranking(self._ranker, store, Ranking(top)))  # type: ignore[arg-type]
+        return replace(metrics, **measure_ranking(self._ranker, store, Ranking(run.top), run.relevant))
 
     @functools.cached_property
     def _ranker(self) -> "Ranker":

@@ -8,7 +8,7 @@ import numpy as np
 
 from mfrec.config import Ranking
 from mfrec.errors import warn
-from mfrec.model.topn import Lists, best_items
+from mfrec.model.topn import Lists, best_by_offset, best_items
 from mfrec.model.weights import Seen, Weights
 from mfrec.objectives.losses import Loss
 
@@ -64,9 +64,11 @@ class Ranker:
             yield lists
 
     def _popular(self, options: Ranking, barriers: np.ndarray) -> Lists:
-        """The best liked of the most rated items; for a model of clicks, the most clicked."""
+        """The best liked of the most rated items; for a model of clicks, the most clicked; for lists, those of now."""
         items = self.weights.items
-        if not self._loss.predicts_ratings:
+        if self._loss.goal == "lists":
+            offsets = items.biases + barriers
+        elif not self._loss.predicts_ratings:
             offsets = np.log(items.counts).astype(np.float32) + barriers
         else:
             offsets = items.biases + barriers
@@ -75,15 +77,12 @@ class Ranker:
             ] = -np.inf
         return next(self._by_offset(np.array([len(self.weights.users.ids)]), offsets, options))
 
-    def most_rated(self, users: np.ndarray, options: Ranking) -> Iterator[Lists]:
-        """The baseline: the most rated items that each user has not seen."""
-        return self._by_offset(users, self.weights.items.counts.astype(np.float32), options)
+    def most_popular(self, users: np.ndarray, popularity: np.ndarray, options: Ranking) -> Iterator[Lists]:
+        """A baseline: the most popular items that each user has not seen."""
+        return self._by_offset(users, popularity.astype(np.float32), options)
 
     def _by_offset(self, users: np.ndarray, offsets: np.ndarray, options: Ranking) -> Iterator[Lists]:
-        def queries(rows: slice) -> tuple[np.ndarray, Seen]:
-            return np.zeros((len(users[rows]), 2), np.float32), self._seen(users[rows], options)
-
-        return best_items(queries, len(users), np.zeros((len(offsets), 2), np.float32), offsets, options.top)
+        return best_by_offset(lambda rows: self._seen(users[rows], options), len(users), offsets, options.top)
 
     @functools.cached_property
     def _directions(self) -> np.ndarray:

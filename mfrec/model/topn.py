@@ -74,3 +74,12 @@ def best_items(
             batch = parallel(tile, tiles[turn], threads)
         items, scores = (np.concatenate([lists[n] for lists in batch]) for n in (1, 2))
         yield Lists(slice(batch[0].rows.start, batch[-1].rows.stop), items, scores)
+
+
+def best_by_offset(skipped: Callable[[slice], Seen], count: int, offsets: Array, top: int) -> Iterator[Lists]:
+    """As `best_items`, for lists that differ only in the items that they leave out."""
+
+    def queries(rows: slice) -> tuple[Array, Seen]:
+        return np.zeros((rows.stop - rows.start, 2), np.float32), skipped(rows)
+
+    return best_items(queries, count, np.zeros((len(offsets), 2), np.float32), offsets, top)

@@ -11,6 +11,7 @@ import numpy as np
 
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.store import Store
+from mfrec.model.signals import Strength, Trend
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.threads import cut, parallel
@@ -84,6 +85,8 @@ class Weights(NamedTuple):
     items: Side
     scale: Scale
     seen: Seen | None
+    trend: Trend | None = None  # in a model of lists, and in any that was trained to be judged by its lists with times
+    strength: Strength | None = None  # in a model of lists
 
     def indices(self, ratings: Store) -> tuple[np.ndarray, np.ndarray]:
         """Our index for each of these ratings' user indices, and item indices."""

@@ -1,23 +1,44 @@
 """Fitting one user's row to fixed items. Each loss names the function here that it uses."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+# A user's recent taste rests on their last few events, and so is a shorter vector than their lasting taste. This
+# makes the two about as long, so that `recency` is a share.
+RECENT_GAIN = 4
+
+
+@dataclass
+class Fixed:
+    """The side that is not being fitted. Its biases are scaled as in training."""
+
+    factors: np.ndarray  # float32
+    biases: np.ndarray
+
+    @functools.cached_property
+    def eigenbasis(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of factors' factors: its eigenvalues, and its eigenvectors as columns."""
+        values, vectors = np.linalg.eigh((self.factors.T @ self.factors).astype(np.float64))
+        return values.clip(min=0), vectors
+
 
 class History(NamedTuple):
-    """One user's ratings, and the items that they are fitted to. Values and biases are scaled as in training."""
+    """One user's ratings, and the items that they are fitted to."""
 
-    factors: np.ndarray  # float32, of all items
-    biases: np.ndarray
+    fixed: Fixed  # all items
     items: np.ndarray  # the indices of those that the user has rated
-    values: np.ndarray
+    values: np.ndarray  # scaled as in training
+    weights: np.ndarray  # what each rating's loss is multiplied by
+    freshness: np.ndarray | None  # for lists with times: from 1 for the user's newest event down to 0
     penalty: float  # the fit minimises the summed loss + penalty / 2 * |row|^2
 
     def features(self, biased: bool) -> np.ndarray:
         """The rated items' factors, and a last column whose coefficient is the user's bias."""
-        return np.c_[self.factors[self.items], np.full(len(self.items), float(biased))]
+        return np.c_[self.fixed.factors[self.items], np.full(len(self.items), float(biased))]
 
 
 def solve_ridge(features: np.ndarray, targets: np.ndarray, penalty: float) -> np.ndarray:
@@ -37,11 +58,16 @@ def _minimise(loss: Callable[[np.ndarray], tuple[float, np.ndarray]], size: int)
 
 def solve_pointwise(history: History, biased: bool, terms: Callable[[float, float], tuple[float, float]]) -> np.ndarray:
     """The factors and then the bias, for any loss that is a sum over the ratings."""
-    features, offsets, vectorised = history.features(biased), history.biases[history.items], np.vectorize(terms, "dd")
+    features, offsets, vectorised = (
+        history.features(biased),
+        history.fixed.biases[history.items],
+        np.vectorize(terms, "dd"),
+    )
 
     def loss(row: np.ndarray) -> tuple[float, np.ndarray]:
         losses, coefficients = vectorised(history.values, features @ row + offsets)
-        return losses.sum() + history.penalty / 2 * row @ row, history.penalty * row - coefficients @ features
+        value = history.weights @ losses + history.penalty / 2 * row @ row
+        return value, history.penalty * row - (history.weights * coefficients) @ features
 
     return _minimise(loss, features.shape[1])
 
@@ -51,12 +77,30 @@ def solve_softmax(history: History, negatives: int) -> np.ndarray:
     from scipy import special
 
     def loss(row: np.ndarray) -> tuple[float, np.ndarray]:
-        scores = (history.factors @ row.astype(np.float32) + history.biases).astype(np.float64)
+        scores = (history.fixed.factors @ row.astype(np.float32) + history.fixed.biases).astype(np.float64)
         margins = special.logsumexp(scores) + np.log(negatives / len(scores)) - scores[history.items]
         pulls = special.expit(margins)
         slopes = pulls.sum() * special.softmax(scores)
         slopes[history.items] -= pulls
         value = np.logaddexp(0, margins).sum() + history.penalty / 2 * row @ row
-        return value, slopes.astype(np.float32) @ history.factors + history.penalty * row
+        return value, slopes.astype(np.float32) @ history.fixed.factors + history.penalty * row
 
-    return _minimise(loss, history.factors.shape[1])
+    return _minimise(loss, history.fixed.factors.shape[1])
+
+
+def with_recent_taste(lasting: np.ndarray, recent: np.ndarray, recency: float) -> np.ndarray:
+    return (1 - recency) * lasting + recency * RECENT_GAIN * recent
+
+
+def solve_confidence(history: History, recency: float) -> np.ndarray:
+    """The row that ALS would give, mixed with the recent taste as training mixes it.
+
+    In the eigenbasis of the items, the pull of all pairs toward 0 is just a penalty on each factor.
+    """
+    spectrum, rotation = history.fixed.eigenbasis
+    rows, penalties = history.fixed.factors[history.items] @ rotation, spectrum + max(history.penalty, 1e-6)
+    roots, stretch = np.sqrt(history.weights), penalties**-0.5
+    row = stretch * solve_ridge(roots[:, None] * rows * stretch, roots, 1.0)
+    if history.freshness is not None:
+        row = with_recent_taste(row, (history.weights * history.freshness) @ rows / penalties, recency)
+    return rotation @ row

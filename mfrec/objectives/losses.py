@@ -19,11 +19,15 @@ class Loss:
 
     name: str
     purpose: str  # completes a sentence of the help that starts with the name
-    reads: tuple[str, ...] = ("user", "item", "rating")  # the columns that a file must have
+    goal: str | None = None  # the --goal that stands for this loss
+    reads: tuple[str, ...] = ("user", "item", "rating")  # a file must have these, but a timestamp is optional
+    solver = "sgd"  # or "als"
+    takes_weights = True
     predicts_ratings = True  # else its scores only rank items, and it has no RMSE
     metric = "rmse"  # the figure that sums up a run
     defaults: Mapping[str, Any] = {}  # these take the place of the optimizer's
     settings: tuple[str, ...] = ()  # that have an effect with this loss alone
+    ignores: tuple[str, ...] = ()  # settings that have no effect with it
     needs: Mapping[str, tuple[object, ...]] = {}  # the values that other settings must have
     pointwise = False  # see the subclass
     tries_penalties = False  # whether short runs on a sample choose the default penalty
@@ -32,6 +36,10 @@ class Loss:
         centred = config.standardize or config.biases
         unit = summary.std if config.standardize and summary.std > 1e-30 else 1.0
         return Scale(summary.mean if centred else 0.0, unit, summary.low, summary.high)
+
+    def penalties(self, counts: Any, config: Any) -> Any:
+        """For an array of rows' rating counts: the penalty that is applied with each of a row's ratings."""
+        return config.reg + config.reg_count / counts.clip(min=1)
 
     def training_figure(self, mean_loss: float, scale: Scale) -> tuple[str, float]:
         """What an epoch's record says of its mean loss: the key and the value."""
@@ -70,6 +78,7 @@ class Pointwise(Loss):
 class Squared(Pointwise):
     name = "squared"
     purpose = "predicts ratings"
+    goal = "ratings"
     tries_penalties = True
 
     @staticmethod
@@ -83,18 +92,27 @@ class Squared(Pointwise):
     def fold_in(self, history: "History", config: Any) -> "np.ndarray":
         from mfrec.objectives.fitting import solve_ridge
 
-        targets = history.values - history.biases[history.items]
-        return solve_ridge(history.features(config.biases), targets, history.penalty)
+        roots, targets = history.weights**0.5, history.values - history.fixed.biases[history.items]
+        return solve_ridge(roots[:, None] * history.features(config.biases), roots * targets, history.penalty)
 
 
-class Softmax(Loss):
+class Ranking(Loss):
+    """A loss whose scores only put items in order."""
+
+    predicts_ratings = False
+    metric = "ndcg"
+
+    def scale(self, summary: Any, config: Any) -> Scale:
+        return Scale(0.0, 1.0, -math.inf, math.inf)
+
+
+class Softmax(Ranking):
     """Each pair is a positive, whatever its rating, and is ranked against sampled items. It has a kernel of its own."""
 
     name = "softmax"
     purpose = "ranks clicks or purchases"
     reads = ("user", "item")
-    predicts_ratings = False
-    metric = "ndcg"
+    takes_weights = False
     defaults = {"epochs": 40, "lr": 0.2, "reg": 0.04, "reg_count": 2.6, "init_std": 0.04, "audience_factors": False}
     settings = ("negatives",)
     needs = {
@@ -105,9 +123,6 @@ class Softmax(Loss):
         "order": ("users",),
         "deterministic": (False,),
     }
-
-    def scale(self, summary: Any, config: Any) -> Scale:
-        return Scale(0.0, 1.0, -math.inf, math.inf)
 
     def is_sane(self, mean_loss: float, scale: Scale) -> bool:
         return mean_loss < RUNAWAY
@@ -120,4 +135,46 @@ class Softmax(Loss):
         return np.append(solve_softmax(history, config.negatives), 0)  # a user's bias would change no ranking
 
 
-LOSSES: dict[str, Loss] = {loss.name: loss for loss in (Squared(), Softmax())}
+class Confidence(Ranking):
+    """Every pair's score is pulled toward 0, and an event pulls its own toward 1, with a confidence by its strength.
+
+    This is the model of Hu, Koren and Volinsky (2008). model/signals.py adds what is recent to it.
+    """
+
+    name = "confidence"
+    purpose = "is what --goal lists trains"
+    goal = "lists"
+    reads = ("user", "item", "timestamp")
+    solver = "als"
+    defaults = {
+        "epochs": 10,
+        "reg": 1.7,
+        "confidence": 3,
+        "init_std": 0.1,
+        "damping": True,
+        **dict.fromkeys(("lr", "reg_count")),
+        "audience_factors": False,
+    }
+    settings = ("confidence", "damping", "half_life", "recency", "trend")
+    ignores = ("lr", "reg_count", "biases", "standardize", "order")
+    needs = {"audience_factors": (False,), "backend": ("cpu",), "precision": ("fp32",), "optimizer": ("rowwise",)}
+
+    def penalties(self, counts: Any, config: Any) -> Any:
+        """A row's whole penalty grows as the root of its count, as do the singular values that chance alone gives.
+
+        So one `reg` suits sets of any size. It also keeps its meaning for any confidence.
+        """
+        return config.reg * config.confidence / math.sqrt(1 + config.confidence) / counts.clip(min=1) ** 0.5
+
+    def is_sane(self, mean_loss: float, scale: Scale) -> bool:
+        return math.isfinite(mean_loss)
+
+    def fold_in(self, history: "History", config: Any) -> "np.ndarray":
+        import numpy as np
+
+        from mfrec.objectives.fitting import solve_confidence
+
+        return np.append(solve_confidence(history, config.recency or 0), 0)
+
+
+LOSSES: dict[str, Loss] = {loss.name: loss for loss in (Squared(), Softmax(), Confidence())}

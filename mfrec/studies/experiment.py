@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import mfrec
-from mfrec.data.ratings import Ratings, need_for, open_store
+from mfrec.config import Config, Run
+from mfrec.data.ratings import Ratings, need_for, open_held_out, open_store
 from mfrec.data.read.roles import Need
 from mfrec.data.synthetic import synthesize
 from mfrec.errors import InputError, MfrecError
@@ -32,21 +33,29 @@ def provenance(backend: str | None) -> Result:
     }
 
 
-def _open(data: DataSet, need: Need) -> tuple[Ratings, Ratings, str]:
-    """Training and test ratings, and a hash of both. The split is the same for all seeds."""
+def _open(data: DataSet, configs: list[Config]) -> tuple[Ratings, Ratings, str]:
+    """Training and test ratings, and a hash of both. The split is the same for all variants and seeds."""
+    needs = {need_for(config.loss): config for config in configs}
+    config = needs.get(Need.RATINGS) or needs.get(Need.LISTS) or configs[0]  # the one that asks the most of the file
+    extras = any(map(data.run.needs_times, configs))
     if data.synthetic:
         store: Any = synthesize(data.synthetic)
     else:
-        store = open_store(data.ratings, data.reading, need, data.run.split != "random")
+        store = open_store(data.ratings, data.reading, need_for(config.loss), extras)
     if data.run.test:
-        train, test = store, open_store(data.run.test, data.reading, need)
+        train, test = store, open_held_out(data.run.test, data.reading, config.loss)
     else:
-        train, test = store.split(data.run.holdout, 0, data.run.split)
-    return (
-        Ratings(train),
-        Ratings(test),
-        hashlib.sha256((train.fingerprint + test.fingerprint).encode()).hexdigest()[:16],
-    )
+        split = data.run.split_for(needs.get(Need.LISTS, config), "time" in store.optional)
+        train, test = store.split(data.run.holdout, 0, split)
+    used = train.optional if Need.LISTS in needs else ("weight",) * train.origin.named_weights
+    prints = train.fingerprint + test.fingerprint + "".join(map(train.checksum, used))
+    return Ratings(train), Ratings(test), hashlib.sha256(prints.encode()).hexdigest()[:16]
+
+
+def _measures(run: Run, config: Config) -> dict[str, Any]:
+    """The settings of a data set that a run needs. Lists also take the split, as a hint for their search."""
+    given = {"top": run.top, "relevant": run.relevant, "split": run.split if config.goal == "lists" else None}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _finished(path: Path) -> Result | None:
@@ -75,14 +84,11 @@ def run_experiment(plan: Plan, folder: str) -> Iterator[tuple[Result, bool]]:
     for path in (path for data in plan.data for path in (*data.ratings, *(data.run.test or ()))):
         if not os.path.exists(path):
             raise InputError(f"Cannot read {path}: there is no such file.")
-    need = (
-        Need.EVENTS if all(need_for(config.loss) is Need.EVENTS for config in plan.variants.values()) else Need.RATINGS
-    )
     for data in plan.data:
-        train, test, data_hash = _open(data, need)
+        train, test, data_hash = _open(data, list(plan.variants.values()))
         for seed in plan.seeds:  # outermost, so that a slow spell of the machine falls on all variants alike
             for variant, config in plan.variants.items():
-                settings = replace(config, seed=seed).to_dict()
+                settings = replace(config, seed=seed).to_dict() | _measures(data.run, config)
                 given = sorted((key, value) for key, value in settings.items() if value is not None)
                 path = runs / f"{hashlib.sha256(repr((data_hash, given)).encode()).hexdigest()[:16]}.json"
                 labels = {"dataset": data.name, "variant": variant, "seed": seed, "synthetic": bool(data.synthetic)}

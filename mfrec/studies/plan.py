@@ -13,8 +13,8 @@ from mfrec.errors import InputError, suggest
 from mfrec.runtime.yamlfile import read_yaml
 
 MOST_RUNS = 100_000
-_KEYS = ("name", "data", "config", "settings", "variants", "seeds")
-_DATA_KEYS = ("name", "ratings", "test", "synthetic", "holdout", "split", *vars(Reading()))
+_KEYS = ("name", "data", "top", "relevant", "config", "settings", "variants", "seeds")
+_DATA_KEYS = ("name", "ratings", "test", "synthetic", "holdout", "split", "top", "relevant", *vars(Reading()))
 
 
 class DataSet(NamedTuple):
@@ -53,8 +53,8 @@ def _mapping(value: Any, known: tuple[str, ...] = ()) -> dict[str, Any]:
     return value or {}
 
 
-def _data_set(entry: Any, folder: str) -> DataSet:
-    entry = dict(_mapping({"ratings": entry} if isinstance(entry, str) else entry, _DATA_KEYS))
+def _data_set(entry: Any, folder: str, measures: dict[str, Any]) -> DataSet:
+    entry = measures | (_mapping({"ratings": entry} if isinstance(entry, str) else entry, _DATA_KEYS))
     ratings, test = ([os.path.join(folder, str(p)) for p in _listed(entry.pop(k, None))] for k in ("ratings", "test"))
     name, synthetic = entry.pop("name", None), entry.pop("synthetic", None)
     if bool(ratings) == bool(synthetic):
@@ -85,8 +85,11 @@ def _expand(name: str, own: dict[str, Any], common: dict[str, Any]) -> Iterator[
         yield label, sort_settings(settings | chosen, Config)[0]
 
 
-def read_plan(path: str, data: dict[str, Any] | None = None) -> Plan:
-    """Paths in the file start from its folder. `data`, one entry of that list, replaces the file's data sets."""
+def read_plan(path: str, data: dict[str, Any] | None = None, overrides: dict[str, Any] | None = None) -> Plan:
+    """Paths in the file start from its folder. `data`, one entry of that list, replaces the file's data sets.
+
+    `overrides` holds `top` and `relevant` for all of them.
+    """
     spec, folder = read_yaml(path), os.path.dirname(path)
     with _within(path):
         if spec and with_present_names(spec).keys() <= vars(Config()).keys():
@@ -99,7 +102,9 @@ def read_plan(path: str, data: dict[str, Any] | None = None) -> Plan:
             common |= with_present_names(_mapping(spec.get("settings")))
         with _within("data"):
             entries = _listed(spec.get("data")) or [{"synthetic": "sample"}]
-            sets = [_data_set(data, "")] if data else [_data_set(entry, folder) for entry in entries]
+            measures: dict[str, Any] = {key: spec[key] for key in ("top", "relevant") if key in spec}
+            sets = [_data_set(data, "", measures)] if data else [_data_set(e, folder, measures) for e in entries]
+            sets = [own._replace(run=replace(own.run, **(overrides or {}))) for own in sets]
             if len({own.name for own in sets}) < len(sets):
                 raise InputError("Two data sets have one name. Give each a 'name'.")
         with _within("seeds"):

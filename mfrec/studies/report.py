@@ -15,7 +15,9 @@ _COLUMNS = {
     "rmse": ("RMSE", 1, ".4f"),
     "rmse_std": ("± over seeds", 1, ".4f"),
     "mae": ("MAE", 1, ".4f"),
-    "ndcg": ("NDCG@10", 1, ".4f"),
+    "ndcg": ("NDCG@{top}", 1, ".4f"),
+    "popular_ndcg": ("Popular", 1, ".4f"),
+    "recent_ndcg": ("Popular now", 1, ".4f"),
     "train_seconds": ("Training, s", 1, ".2f"),
     "updates_per_second": ("Million updates/s", 1e6, ",.1f"),
     "factor_bytes": ("Factors, MB", 1e6, ",.1f"),
@@ -38,7 +40,7 @@ def _section(number: int, name: str, results: list[Result], figures: Path | None
     for picture in shown if figures else ():
         with replacing(Path(figures or "", f"{number}-{picture.name}.svg")) as temporary:
             temporary.write_bytes(picture.svg)
-    rows = summary_table(results)
+    rows, top = summary_table(results), next((result["top"] for result in done if result.get("top")), None)
     keys = [key for key in _COLUMNS if any(row[key] is not None for row in rows)]
 
     def cell(key: str, value: Any) -> str:
@@ -48,7 +50,7 @@ def _section(number: int, name: str, results: list[Result], figures: Path | None
     return {
         "name": name,
         "first": (done or results)[0],
-        "headings": [_COLUMNS[key][0] for key in keys],
+        "headings": [_COLUMNS[key][0].format(top=top) for key in keys],
         "rows": [(row["variant"], [cell(key, row[key]) for key in keys]) for row in rows],
         "emulated": any(result["config"]["precision"] in BASELINES for result in done),
         "failed": [result for result in results if result["status"] != "done"],

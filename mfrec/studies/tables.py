@@ -29,12 +29,17 @@ def _measures(result: Result) -> dict[str, Any]:
     }
 
 
+def _baselines(result: Result) -> dict[str, Any]:
+    return {f"{name}_ndcg": result.get("baselines", {}).get(name) for name in ("popular", "recent")}
+
+
 def run_table(results: list[Result]) -> Table:
     return [
         {name: result.get(name) for name in ("dataset", "variant", "seed", "status")}
         | _measures(result)
         | {name: result.get(name) for name in ("error", "data_hash", "synthetic", "device")}
         | {name: json.dumps(result[name]) for name in ("config", "versions", "hardware")}
+        | _baselines(result)
         for result in results
     ]
 
@@ -43,9 +48,9 @@ def summary_table(results: list[Result]) -> Table:
     """Medians over the seeds."""
     table = []
     for (dataset, variant), runs in by_variant(results).items():
-        done = [_measures(run) for run in runs if run["status"] == "done"]
+        done = [_measures(run) | _baselines(run) for run in runs if run["status"] == "done"]
         row = {"dataset": dataset, "variant": variant, "runs": len(done), "failed": len(runs) - len(done)}
-        for name in _measures({}):
+        for name in _measures({}) | _baselines({}):
             values = [run[name] for run in done if run[name] is not None]
             row[name] = statistics.median(values) if values else None
             row |= {"rmse_std": statistics.stdev(values) if len(values) > 1 else None} if name == "rmse" else {}

@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,10 +22,14 @@ from mfrec.config import (
 )
 from mfrec.data.hold.coo import Coo
 from mfrec.data.hold.store import Store
-from mfrec.data.ratings import Ratings, need_for, open_store
+from mfrec.data.ratings import Ratings, need_to_train, open_held_out, open_store
 from mfrec.errors import DivergenceError, require
+from mfrec.model.metrics import baselines_of
 from mfrec.runtime.files import Paths
+from mfrec.runtime.host import cpu_count
+from mfrec.training.goal import with_goal
 from mfrec.training.pilot import resolve_for
+from mfrec.training.search import RECENCIES, TRENDS
 from mfrec.training.trainer import Trainer, run_to_end
 
 Settings = dict[str, Any]
@@ -35,6 +39,8 @@ SEARCH_SHARE = 0.8  # of the budget. The rest checks the best trials on splits t
 FINALISTS = 3
 STAGES = 5  # of a run, at which it may be pruned
 REACH = {"lr": 4, "reg": 5, "reg_count": 5, "init_std": 5}  # how many times above and below the default is searched
+
+REACH_FOR_LISTS = {"reg": 3, "confidence": 5}
 
 
 class OutOfTime(Exception):
@@ -48,20 +54,29 @@ class Tuner:
         self.optuna = require("optuna", "tune", "mfrec tune")
         self.asked, self.reading, self.run = sort_settings(settings, Config, Reading, Run)
         check_runnable(self.asked.resolved())
-        self.given = {f.name: getattr(self.asked, f.name) for f in fields(Config) if settings.get(f.name) is not None}
-        self.metric = self.asked.objective.metric
-        self.store = self._open(ratings, self.run.split != "random")
-        self.validation = None if self.run.validation is None else self._open(self.run.validation)
-        self._test = None if self.run.test is None else self._open(self.run.test)
-        self.one_split = self.validation is not None or self.run.split != "random"
-        self.default = resolve_for(self.store, self.asked)
+        times = self.run.needs_times(self.asked)
+        self.store = open_store(ratings, self.reading, need_to_train(settings), times, self.asked.threads)
+        settings = with_goal(self.store, settings)
+        self.asked = sort_settings(settings, Config, Reading, Run)[0]
+        check_runnable(self.asked.resolved())
+        given = {name: value for name, value in vars(self.asked).items() if settings.get(name) is not None}
+        self.given = {name: value for name, value in given.items() if value is not None}
+        # What every run gets. With the loss named, none of them looks at the data for its goal again.
+        self.common = self.given | {"loss": self.asked.loss, "top": self.run.top, "relevant": self.run.relevant}
+        self.metric, self.for_lists = self.run.metric(self.asked), self.asked.goal == "lists"
+        self.reach = REACH_FOR_LISTS if self.for_lists else REACH
+        self.validation, self._test = (self._open(source) for source in (self.run.validation, self.run.test))
+        self.split = self.run.split_for(self.asked, "time" in self.store.optional)
+        self.one_split = self.validation is not None or self.split != "random"
+        self.default = resolve_for(self.store, replace(self.asked, threads=self.asked.threads or cpu_count()), self.run)
+        self._baselines_by_split: dict[Ratings, dict[str, Any]] = {}
 
-    def _open(self, source: Ratings | Paths, times: bool = False) -> Store:
-        return open_store(source, self.reading, need_for(self.asked.loss), times, self.asked.threads)
+    def _open(self, source: Ratings | Paths | None) -> Store | None:
+        return None if source is None else open_held_out(source, self.reading, self.asked.loss, self.asked.threads)
 
     def _split(self, number: int) -> tuple[Ratings, Ratings]:
         if self.validation is None:
-            train, held = self.store.split(VALIDATION_SHARE, self.asked.seed + 1000 + number, self.run.split)
+            train, held = self.store.split(VALIDATION_SHARE, self.asked.seed + 1000 + number, self.split)
         else:
             train, held = self.store, self.validation
         if isinstance(train, Coo):
@@ -70,18 +85,18 @@ class Tuner:
 
     def _start(self) -> Settings:
         """The searched settings, as the default has them."""
-        names = [*REACH, "epochs", "factors"] + ["audience_factors"] * self.default.audience_factors
+        names = [*self.reach, "epochs", "factors"] + ["audience_factors"] * self.default.audience_factors
+        names += ["trend", "recency", "half_life"][: 3 if self.default.half_life else 1] * self.for_lists
         return {name: getattr(self.default, name) for name in names if name not in self.given}
 
     def _suggest(self, trial: Any) -> Settings:
         def suggest(name: str, usual: Any) -> Any:
-            if name in REACH:
-                return float(f"{trial.suggest_float(name, usual / REACH[name], usual * REACH[name], log=True):.4g}")
+            if reach := self.reach.get(name):
+                return float(f"{trial.suggest_float(name, usual / reach, usual * reach, log=True):.4g}")
             if name == "epochs":
-                return trial.suggest_int(name, 10, 60, log=True)
-            return trial.suggest_categorical(
-                name, [True, False] if name == "audience_factors" else [3 * AUDIENCE_FACTORS, 128, 256]
-            )
+                return trial.suggest_int(name, *((4, 20) if self.for_lists else (10, 60)), log=True)
+            choices = {"trend": TRENDS, "recency": RECENCIES, "audience_factors": (True, False), "half_life": (usual,)}
+            return trial.suggest_categorical(name, choices.get(name, (3 * AUDIENCE_FACTORS, 128, 256)))
 
         return {name: suggest(name, usual) for name, usual in self._start().items()}
 
@@ -90,7 +105,7 @@ class Tuner:
     ) -> float:
         """`stage` hears the validation RMSE at each of the run's later stages, and may raise to end it."""
         watched = {"validation": split[1]} if self.metric == "rmse" else {}
-        with Trainer(split[0], **self.given | settings | watched | {"keep_seen": not watched}) as trainer:
+        with Trainer(split[0], **self.common | settings | watched | {"keep_seen": not watched}) as trainer:
             epochs, scores = trainer.config["epochs"], []
             stages = {math.ceil(epochs * n / STAGES): n for n in range(3, STAGES + 1)}  # slow starters often win
             for record in trainer:
@@ -101,7 +116,9 @@ class Tuner:
                     stage(stages[record["epoch"]], scores[-1])
             if watched:
                 return min(scores) if self.asked.patience else scores[-1]
-            return -(trainer.model().evaluate(split[1]).ndcg or 0)
+            metrics = trainer.model().evaluate(split[1], self.run.top, relevant=self.run.relevant)
+            self._baselines_by_split.setdefault(split[1], baselines_of(metrics))
+            return -(metrics.ndcg or 0)
 
     def _search(self, deadline: float, trials: int | None, tell: Callable[[str], None]) -> tuple[list[Any], list[Any]]:
         """All trials, and the finished ones from the best down. The first is the default, which always ends."""
@@ -167,13 +184,19 @@ class Tuner:
         """`deadline` is on time.monotonic's clock."""
         searching = (1 if self.one_split else SEARCH_SHARE) * (deadline - time.monotonic())
         ended, ranked = self._search(time.monotonic() + searching, trials if self._start() else 1, tell)
-        default = ended[0]
+        default, on_splits = ended[0], list(self._baselines_by_split.values())
+        baselines = {
+            name: own and statistics.fmean(b[name] for b in on_splits)
+            for first in on_splits[:1]
+            for name, own in first.items()
+        }
         winner = self._confirm(default, [t for t in ranked[:FINALISTS] if t.value < default.value], deadline)
         portable = {name: value for name, value in self.given.items() if name not in HARDWARE}
         return {
             "config": with_first_names(portable | winner.user_attrs["settings"]),
             f"validation_{self.metric}": abs(winner.value),
             f"default_validation_{self.metric}": abs(default.value),
+            **({"validation_baselines": baselines} if baselines else {}),
             "trials": len(ended),
             "pruned": len(ended) - len(ranked),
         }
@@ -182,6 +205,7 @@ class Tuner:
         """Once the search is over: the winner and the default, trained on all ratings and scored on the test ones."""
         if self._test is None:
             return {}
-        common = self.given | {"test": Ratings(self._test)}
-        runs = {self.metric: common | with_present_names(winner), f"default_{self.metric}": common}
-        return {name: run_to_end(Ratings(self.store), settings)[self.metric] for name, settings in runs.items()}
+        common = self.common | {"test": Ratings(self._test), "split": self.run.split}
+        ours, usual = (run_to_end(Ratings(self.store), common | own) for own in (with_present_names(winner), {}))
+        found = {self.metric: ours[self.metric], f"default_{self.metric}": usual[self.metric]}
+        return found | ({"baselines": ours["baselines"]} if "baselines" in ours else {})

@@ -59,7 +59,7 @@ class Checkpoint(NamedTuple):
         """The config to go on with, if this is the same run."""
         advice = "Give the same, or leave out --resume to start anew."
         if data != self.data:
-            raise InputError(f"{path} was made with other ratings, or another split of them. {advice}")
+            raise InputError(f"{path} was made with other ratings, or another split or measure of them. {advice}")
         given = asdict(asked)
         for name, value in given.items():
             if name not in _MAY_CHANGE and value not in (getattr(self.asked, name), getattr(self.config, name)):
@@ -67,8 +67,8 @@ class Checkpoint(NamedTuple):
                 raise InputError(f"{path} was made with {name} {getattr(self.config, name)}, not {now}. {advice}")
         return Config(**asdict(self.config) | {name: given[name] for name in _MAY_CHANGE}).resolved()
 
-    def state_for(self, path: PathLike, job: Job, in_fp32: tuple[np.ndarray, np.ndarray]) -> State:
-        """The last state, once it is sure to fit the job: kernels do not check bounds."""
+    def state_for(self, path: PathLike, _: object, job: Job, in_fp32: tuple[np.ndarray, np.ndarray]) -> State:
+        """As a loop's start: the last state, once it is sure to fit the job: kernels do not check bounds."""
         config = job.config
         mixed = config.precision in ADAPTIVE
         for rows, start in (pair for state in self.states.values() for pair in zip(state, in_fp32, strict=True)):

@@ -6,19 +6,46 @@ import tempfile
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mfrec.backends.base import Job, Rows, State
+from mfrec.backends.base import Rows, State
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.store import Store
 from mfrec.data.hold.tally import append_by_user
 from mfrec.errors import MfrecError
+from mfrec.model.signals import Trend, half_life_in_ticks, half_life_of_newest, present
 from mfrec.model.weights import Seen, Side, Weights
+from mfrec.objectives.fitting import with_recent_taste
 from mfrec.runtime.threads import cut
+from mfrec.training.loop import Loop
+from mfrec.training.signals import Signals
 
 
-def to_weights(state: State, job: Job) -> Weights:
-    """Rows without ratings are left out: to a model they are unknown. The state's factors are used up."""
+def to_weights(state: State, loop: Loop, keep_seen: bool, trend: Trend | None = None) -> Weights:
+    """Rows without ratings are left out: to a model they are unknown. The state's arrays are used up."""
+    job, signals, config = loop.job, loop.signals, loop.config
+    if signals:
+        trend = signals.trend(config.half_life)
+        state[1].bias[:] = trend.biases(config.trend or 0)
+        if trend.timed and config.recency:
+            recent = signals.recent_taste(state[1].factors, config, trend.half_life, np.arange(len(job.counts[0])))
+            for rows in cut(len(recent), 1 << 14):
+                state[0].factors[rows] = with_recent_taste(state[0].factors[rows], recent[rows], config.recency)
     users, items = (_side(state[n], job.ratings.ids[n], job.counts[n], job.scale.unit) for n in (0, 1))
-    return Weights(users, items, job.scale, _seen(job.ratings) if job.config.keep_seen else None)
+    seen = _seen(job.ratings, signals) if keep_seen else None
+    trend = trend and trend._replace(popularity=trend.popularity[job.counts[1] > 0])
+    return Weights(users, items, job.scale, seen, trend, signals.strength if signals else None)
+
+
+def usual_trend(ratings: Store) -> Trend | None:
+    """For a model that does not use what is popular now, but whose lists are to be compared with it."""
+    if "time" not in ratings.optional:
+        return None
+    stride = len(ratings) // (1 << 18) + 1
+    times = np.concatenate([batch.time[::stride] for batch in ratings.batches(("time",))])
+    now, items = present(times), len(ratings.ids[1]) + 1
+    trend = Trend(np.zeros(items, np.float32), now, half_life_in_ticks(half_life_of_newest(times), now))
+    for batch in ratings.batches(("time",)):
+        trend = trend.plus(batch, 1.0, items)
+    return trend
 
 
 def _side(rows: Rows, ids: IdMap, counts: np.ndarray, unit: float) -> Side:
@@ -39,12 +66,14 @@ def _disk_array(length: int, dtype: DTypeLike) -> np.ndarray:
         return np.asarray(np.memmap(file, dtype, "w+", shape=max(length, 1)))[:length]
 
 
-def _seen(ratings: Store) -> Seen:
+def _seen(ratings: Store, signals: Signals | None) -> Seen:
+    """A model of lists with times keeps each user's items oldest first, for `update`."""
     user_counts, item_counts = ratings.summary.counts
     cursors = np.cumsum(user_counts) - user_counts
     starts = np.append(cursors[user_counts > 0], len(ratings))
     items = (_disk_array if ratings.on_disk else np.empty)(len(ratings), np.int32)
     item_index = (np.cumsum(item_counts > 0) - 1).astype(np.int32)
-    for batch in ratings.batches():
+    timed = signals and "time" in ratings.optional
+    for batch in [signals.events.columns.only(())[signals.oldest_first]] if signals and timed else ratings.batches():
         append_by_user(batch.user, batch.item, cursors, item_index, items)
     return Seen(starts, items)

@@ -32,11 +32,20 @@ def start_passes(config: Config) -> int:
     return 2 if config.epochs < 8 else 4
 
 
+def weighted_counts(backend: Backend, job: Job) -> tuple[np.ndarray, np.ndarray]:
+    """The sum of each row's weights, which stands in for its count wherever the backend's sums are averaged."""
+    if not job.weighted:
+        return job.counts
+    users, items = (backend.sums(side, np.ones((len(job.counts[1 - side]), 1), np.float32), 0.0) for side in (0, 1))
+    return users[:, 0].astype(np.float64), items[:, 0].astype(np.float64)
+
+
 def initial_state(backend: Backend, job: Job, in_fp32: tuple[np.ndarray, np.ndarray]) -> State:
     arrays, xp, config = backend.arrays, backend.arrays.xp, job.config
     # Floats, because Torch would divide integers in float32 where NumPy takes float64.
     counts = arrays.asarray(job.counts[0], xp.float64), arrays.asarray(job.counts[1], xp.float64)
-    audience = audience_factors(backend, job, counts, start_passes(config)) if config.audience_factors else None
+    weighted = weighted_counts(backend, job) if job.weighted else counts
+    audience = audience_factors(backend, job, weighted, start_passes(config)) if config.audience_factors else None
     users, items = (random_rows(arrays, counts[side], in_fp32[side], config, side) for side in (0, 1))
     if audience is not None:
         users.factors[:, :AUDIENCE_FACTORS], items.factors[:, :AUDIENCE_FACTORS] = 0, audience
@@ -44,5 +53,5 @@ def initial_state(backend: Backend, job: Job, in_fp32: tuple[np.ndarray, np.ndar
         popularity = xp.log(counts[1].clip(min=1) / counts[1][counts[1] > 0].mean())
         items.bias[:] = items.prior[:] = popularity * (counts[1] > 0)
     elif config.biases:
-        initial_biases(backend, counts, (users, items), start_passes(config) - 1)
+        initial_biases(backend, weighted, (users, items), start_passes(config) - 1)
     return users, items

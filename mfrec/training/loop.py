@@ -13,18 +13,23 @@ from mfrec.backends.base import Backend, Epoch, Job, Outcome, State, on_host
 from mfrec.config import Config
 from mfrec.data.hold.coo import Coo, in_memory
 from mfrec.data.hold.store import Store
+from mfrec.data.hold.weighting import uses_weights
 from mfrec.errors import DivergenceError
 from mfrec.objectives.scale import Scale
 from mfrec.precision.policies import policy_for
 from mfrec.training.clock import Clock, working_time
 from mfrec.training.initial import initial_state
+from mfrec.training.signals import Signals
 
 Record = dict[str, Any]
 Start = Callable[[Backend, Job, tuple[np.ndarray, np.ndarray]], State]
 
 
 class Loop:
-    """Training on one store. `watched` ratings are scored after each epoch, as the record's `<name>_rmse`."""
+    """Training on one store. `watched` ratings are scored after each epoch, as the record's `<name>_rmse`.
+
+    If there is a `ranker`, it gives each record its `validation_ndcg`, and patience then goes by that.
+    """
 
     def __init__(
         self,
@@ -34,8 +39,9 @@ class Loop:
         clock: Clock,
         start: Start = initial_state,
         scale: Scale | None = None,
+        ranker: Callable[["Loop"], float] | None = None,
     ) -> None:
-        self.config, self.clock = config, clock
+        self.config, self.clock, self._ranker = config, clock, ranker
         self.history: list[Record] = []
         self.epochs_done = 0
         self.kept_epoch = 0  # the epoch, from 1, whose weights make the model
@@ -44,9 +50,10 @@ class Loop:
         self._sizes = {name: len(store) for name, store in watched.items()}
         counts = np.append(ratings.summary.counts[0], 0), np.append(ratings.summary.counts[1], 0)
         self.policy = policy_for(config, counts)
-        self.job = Job(
-            ratings, config, scale or config.objective.scale(ratings.summary, config), counts, self.policy.groups
-        )
+        self.signals = Signals(in_memory(ratings), config) if config.goal == "lists" else None
+        scale, weighted = scale or config.objective.scale(ratings.summary, config), uses_weights(ratings, config)
+        confidences = self.signals.confidences if self.signals else None
+        self.job = Job(ratings, config, scale, counts, self.policy.groups, weighted, confidences)
         self._group_sizes = [np.bincount(g, n > 0) for g, n in zip(self.policy.groups, counts, strict=True)]
         self.backend = open_backend(self.job)
         try:
@@ -83,8 +90,11 @@ class Loop:
         kept = self.history[self.kept_epoch - 1] if self.config.patience and self.kept_epoch else None
         self.history.append(record)
         self.epochs_done += 1
-        if kept is None or record["validation_rmse"] < kept["validation_rmse"]:
+        if kept is None or self._error(record) < self._error(kept):
             self.kept_epoch = self.epochs_done
+
+    def _error(self, record: Record) -> float:
+        return -record["validation_ndcg"] if self._ranker else record["validation_rmse"]
 
     def kept_state(self) -> State:
         """A copy in NumPy arrays, which the caller may use up."""
@@ -95,11 +105,12 @@ class Loop:
 
     def _run_epoch(self, number: int) -> Record:
         policy, backend = self.policy, self.backend
-        epoch = Epoch(number, *self.config.step_rule.step(self.config, number), policy.samples(number), policy.bits())
+        step = self.config.step_rule.step(self.config, number) if self.config.objective.solver == "sgd" else (0.0, 0.0)
+        epoch = Epoch(number, *step, policy.samples(number), policy.bits())
         before = self.clock.phases["train"]
         with self.clock.phase("train"):
             outcome = backend.run_epoch(epoch)
-            record = {"epoch": number + 1, "lr": epoch.lr, **self._training_error(outcome, number + 1)}
+            record = {"epoch": number + 1, "lr": epoch.lr or None, **self._training_error(outcome, number + 1)}
             start = working_time()
             if outcome.gradients:
                 record |= policy.observe(number, outcome.gradients)
@@ -118,6 +129,8 @@ class Loop:
             for name, size in self._sizes.items():
                 record[f"{name}_rmse"] = math.sqrt(backend.score(name) / size)
                 self._check(math.isfinite(record[f"{name}_rmse"]), number + 1)
+            if self._ranker:
+                record["validation_ndcg"] = self._ranker(self)
         return record
 
     def _training_error(self, outcome: Outcome, epoch: int) -> Record:
@@ -128,7 +141,7 @@ class Loop:
     def _check(self, healthy: bool, epoch: int) -> None:
         if not healthy:
             config = self.config
-            remedies = [f"Lower --lr (now {config.lr:g})"]
+            remedies = [f"Lower --lr (now {config.lr:g})" if config.lr else "Raise --reg, or leave --damping on"]
             remedies += [] if config.standardize else ["scale the ratings with --standardize"]
             remedies += [] if config.precision == "fp32" else ["use --precision fp32, as fp16 overflows above 65,504"]
             raise DivergenceError(f"Training diverged in epoch {epoch}. {', or '.join(remedies)}.")

@@ -16,6 +16,7 @@ def estimate(ratings: int, rows: int, config: Config) -> float:
     per_factor = (2 if config.precision == "fp16" else 4) + 4 * config.step_rule.moments
     copies = 2 + bool(config.patience)
     per_rating = 12 + 12 + 4 * config.keep_seen  # COO, blocks, seen items
+    per_rating += 60 * (config.goal == "lists")  # times and confidences, the events by item too, and sorting by time
     return _BASE + rows * (copies * per_factor * padded(config.factors) + _PER_ROW) + ratings * per_rating
 
 
@@ -29,9 +30,9 @@ def check_fits(store: Store, config: Config) -> None:
         if estimate(ratings, rows, replace(config, factors=k)) <= limit
     )
     remedies = [f"--factors {k}" for k in [next(fewer, 0)] if k]
-    if estimate(ratings, rows, replace(config, precision="fp16")) <= limit:
+    if estimate(ratings, rows, replace(config, precision="fp16")) <= limit and config.goal != "lists":
         remedies.append("--precision fp16")
-    if estimate(0, rows, config) <= limit:
+    if estimate(0, rows, config) <= limit and config.goal != "lists":
         remedies.append("the ratings on disk ('mfrec prepare')")
     together = "Try fewer --factors, --precision fp16 and 'mfrec prepare' together."
     check_memory(size, f"It would fit with {', or with '.join(remedies)}." if remedies else together)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.config import Config
-from mfrec.data.hold.coo import Coo
+from mfrec.config import Config, Run
+from mfrec.data.hold.coo import Coo, in_memory, renumbered
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Store
 from mfrec.training.clock import Clock
@@ -29,16 +29,11 @@ def dense_sample(ratings: Store, size: int, seed: int) -> Coo:
     items = item_counts >= descending[min(max(enough, 100), len(descending) - 1)]
     users = np.random.default_rng([seed, 6]).random(len(user_counts)) < size / item_counts[items].sum()
     parts = []
-    for batch in ratings.batches():
+    for batch in ratings.batches(("weight",) if ratings.origin.named_weights else ()):
         rows = np.flatnonzero(users.take(batch.user))
         rows = rows[items.take(batch.item[rows])]
         parts.append(batch[rows])
-    sample = Columns.concatenate(parts)
-    user, item = (
-        (np.cumsum(kept, dtype=np.int32) - 1)[own] for kept, own in ((users, sample.user), (items, sample.item))
-    )
-    ids = ratings.ids[0].take(users.nonzero()[0]), ratings.ids[1].take(items.nonzero()[0])
-    return Coo(replace(sample, user=user, item=item), ids)
+    return renumbered(ratings, Columns.concatenate(parts), users, items)
 
 
 def _scaled(config: Config, asked: Config, multiple: float) -> Config:
@@ -51,7 +46,7 @@ def penalty_multiple(ratings: Store, asked: Config) -> float:
     """Try ever larger penalties, and then ever smaller ones, while each is clearly better. Most real sets stay at 1."""
     config = asked.resolved()
     sample = dense_sample(ratings, min(max(len(ratings) // 4, SAMPLE[0]), SAMPLE[1]), config.seed)
-    if len(sample) < FEWEST:
+    if len(sample) < FEWEST or (sample.optional and not sample.mean_weight):
         return 1
     train, held = sample.split(HELD_OUT, config.seed, "random")
     shared: dict[str, Any] = {
@@ -82,8 +77,12 @@ def penalty_multiple(ratings: Store, asked: Config) -> float:
     return best
 
 
-def resolve_for(ratings: Store, asked: Config) -> Config:
-    """`asked.resolved()`, with the default penalties fitted to these ratings. Giving reg turns that off."""
+def resolve_for(ratings: Store, asked: Config, run: Run) -> Config:
+    """`asked.resolved()`, with the defaults that depend on the data fitted to it. Giving reg turns that off."""
+    if asked.goal == "lists":
+        from mfrec.training.search import settings_for_lists
+
+        return settings_for_lists(in_memory(ratings), asked, run)
     config = asked.resolved()
     usual = config.objective.tries_penalties and config.step_rule.per_row and config.standardize
     if asked.reg is not None or not usual or len(ratings) < FEWEST:

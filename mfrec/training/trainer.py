@@ -1,6 +1,7 @@
 """A whole run: reading, splitting, the loop, checkpoints, the model and the report."""
 
 import copy
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +10,13 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from mfrec.backends import check_runnable
-from mfrec.config import Config, Reading, Run, sort_settings
+from mfrec.config import Config, Ranking, Reading, Run, sort_settings
+from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.store import Store
-from mfrec.data.ratings import Ratings, need_for, open_store
-from mfrec.errors import InputError, MfrecError
-from mfrec.model.metrics import Metrics
+from mfrec.data.hold.weighting import uses_weights
+from mfrec.data.ratings import Ratings, need_to_train, open_held_out, open_store
+from mfrec.errors import MfrecError
+from mfrec.model.metrics import Metrics, baselines_of, measure_ranking
 from mfrec.model.model import Model
 from mfrec.model.weights import Weights
 from mfrec.runtime.files import Paths
@@ -21,8 +24,10 @@ from mfrec.runtime.host import cpu_count
 from mfrec.runtime.yamlfile import over_config
 from mfrec.training.checkpoint import Checkpoint, claim
 from mfrec.training.clock import Clock
-from mfrec.training.finish import to_weights
-from mfrec.training.loop import Loop, Record
+from mfrec.training.finish import to_weights, usual_trend
+from mfrec.training.goal import warn_of_idle_weights, with_goal
+from mfrec.training.initial import initial_state
+from mfrec.training.loop import Loop, Record, Start
 from mfrec.training.memory import check_fits
 from mfrec.training.pilot import resolve_for
 
@@ -47,12 +52,15 @@ class Trainer:
     """
 
     def __init__(self, ratings: Ratings | Paths, **settings: Any) -> None:
-        self._clock = Clock()
-        self._asked, reading, self._run = sort_settings(over_config(settings), Config, Reading, Run)
-        self._check_settings()
+        self._clock, self._given = Clock(), over_config(settings)
+        self._asked, reading, self._run = sort_settings(self._given, Config, Reading, Run)
+        check_runnable(self._asked.resolved())
+        if self._run.checkpoint:
+            claim(self._run.checkpoint)
         threads = self._asked.threads or cpu_count()
         with self._clock.phase("read"):
-            self._train, self._held = self._read(ratings, reading, threads)
+            self._train = self._read(ratings, reading, threads)
+            self._held = self._read_held_out(reading, threads)
         with self._clock.phase("prepare"):
             self._hold_out()
             per_worker = max(1, threads // (self._asked.resolved().workers or 1))
@@ -63,47 +71,69 @@ class Trainer:
         self._model: Model | None = None
         self._status = _Status.READY
 
-    def _check_settings(self) -> None:
-        asked = self._asked
-        check_runnable(asked.resolved())
-        if self._run.validation is not None and not asked.objective.predicts_ratings:
-            raise InputError(f"--validation gives an RMSE for each epoch, which --loss {asked.loss} does not have.")
-        if self._run.checkpoint:
-            claim(self._run.checkpoint)
+    def _read(self, ratings: Ratings | Paths, reading: Reading, threads: int) -> Store:
+        """The training ratings, which settle the goal if the settings do not."""
+        store = open_store(ratings, reading, need_to_train(self._given), self._run.needs_times(self._asked), threads)
+        self._asked = sort_settings(with_goal(store, self._given), Config, Reading, Run)[0]
+        check_runnable(self._asked.resolved())
+        warn_of_idle_weights(store, self._asked, reading)
+        return in_memory(store) if self._asked.goal == "lists" else store
 
-    def _read(self, ratings: Ratings | Paths, reading: Reading, threads: int) -> tuple[Store, dict[str, Store]]:
-        """The training ratings, and by name those that are only scored."""
-        need, sources = need_for(self._asked.loss), {"validation": self._run.validation, "test": self._run.test}
-        train = open_store(ratings, reading, need, self._run.split != "random", threads)
+    def _read_held_out(self, reading: Reading, threads: int) -> dict[str, Store]:
+        sources = {"validation": self._run.validation, "test": self._run.test}
         given = {name: source for name, source in sources.items() if source is not None}
-        return train, {name: open_store(source, reading, need, threads=threads) for name, source in given.items()}
+        return {name: open_held_out(source, reading, self._asked.loss, threads) for name, source in given.items()}
 
     def _hold_out(self) -> None:
         run, seed = self._run, self._asked.seed
+        if self._asked.goal == "lists":  # other goals do not need these again, and so can free their memory
+            self._whole = self._train
+        self._split = run.split_for(self._asked, "time" in self._train.optional)
         if run.holdout:
-            self._train, self._held["test"] = self._train.split(run.holdout, seed, run.split)
+            self._train, self._held["test"] = self._train.split(run.holdout, seed, self._split)
         if self._asked.patience and run.validation is None:
-            self._train, self._held["validation"] = self._train.split(PATIENCE_SHARE, seed + 1, run.split)
+            self._train, self._held["validation"] = self._train.split(PATIENCE_SHARE, seed + 1, self._split)
 
     def _begin(self, asked: Config) -> Loop:
-        return Loop(self._train, resolve_for(self._train, asked), self._held, self._clock)
+        return self._open_loop(resolve_for(self._train, asked, self._run), initial_state)
 
     def _resume(self, asked: Config) -> Loop:
         path = self._run.checkpoint
         saved = Checkpoint.load(path)
-        config = saved.resumed_config(path, asked, self._fingerprints())
-        loop = Loop(
-            self._train, config, self._held, self._clock, lambda _, job, in_fp32: saved.state_for(path, job, in_fp32)
-        )
+        config = saved.resumed_config(path, asked, self._fingerprints)
+        loop = self._open_loop(config, functools.partial(saved.state_for, path))
         loop.go_on_from(saved.history, saved.policy, saved.states.get("best"))
         return loop
+
+    def _open_loop(self, config: Config, start: Start) -> Loop:
+        ranker = self._validation_ndcg if self._ranks and "validation" in self._held else None
+        return Loop(self._train, config, self._held, self._clock, start, ranker=ranker)
+
+    @property
+    def _ranks(self) -> bool:
+        """Whether this run is judged by its lists."""
+        return self._run.metric(self._asked) == "ndcg"
+
+    def _validation_ndcg(self, loop: Loop) -> float:
+        from mfrec.model.ranking import Ranker
+
+        ranker = Ranker(to_weights(loop.export(), loop, keep_seen=True), loop.config.objective)
+        options, relevant = Ranking(self._run.top), self._run.relevant
+        return measure_ranking(ranker, self._held["validation"], options, relevant, baselines=False)["ndcg"]
 
     def _finish(self, weights: Weights) -> Model:
         return Model(weights, self.config, self.history)
 
+    @functools.cached_property
     def _fingerprints(self) -> dict[str, str]:
-        steering = {"train": self._train} | ({"validation": self._held["validation"]} if self._asked.patience else {})
-        return {name: store.fingerprint for name, store in steering.items()}
+        """Of all that steers training beside the config."""
+        train, asked = self._train, self._asked
+        used = train.optional if asked.goal == "lists" else ("weight",) * uses_weights(train, asked)
+        prints = {"train": train.fingerprint} | {name: train.checksum(name) for name in used}
+        if asked.patience:
+            prints["validation"] = self._held["validation"].fingerprint
+            prints |= {"lists": f"{self._run.top} {self._run.relevant}"} if self._ranks else {}
+        return prints
 
     def __enter__(self) -> "Trainer":
         return self
@@ -144,7 +174,7 @@ class Trainer:
         self._model = None
         if self._run.checkpoint:
             states = loop.checkpoint_states()
-            saved = Checkpoint(self._asked, loop.config, self._fingerprints(), loop.history, loop.policy.memory, states)
+            saved = Checkpoint(self._asked, loop.config, self._fingerprints, loop.history, loop.policy.memory, states)
             saved.save(self._run.checkpoint)
         return copy.deepcopy(record)
 
@@ -152,7 +182,9 @@ class Trainer:
         """The model as it stands; with patience, as it stood after the best epoch."""
         if self._model is None:
             self._check_ready()
-            self._model = self._finish(to_weights(self._loop.kept_state(), self._loop.job))
+            loop = self._loop
+            trend = usual_trend(self._train) if self._ranks and not loop.signals else None
+            self._model = self._finish(to_weights(loop.kept_state(), loop, loop.config.keep_seen, trend))
         return self._model
 
     def report(self) -> dict[str, Any]:
@@ -160,10 +192,13 @@ class Trainer:
         loop, model = self._loop, self.model()
         with self._clock.phase("evaluate"):
             test = self._held.get("test")
-            metrics = Metrics() if test is None else model.evaluate(Ratings(test))
+            metrics = (
+                Metrics() if test is None else model.evaluate(Ratings(test), self._run.top, relevant=self._run.relevant)
+            )
         training = sum(record["seconds"] for record in loop.history)
         return {
             **metrics.to_dict(),
+            **({"baselines": baselines_of(metrics)} if metrics.top else {}),
             "data": self._train.describe(),
             "seconds": self._clock.seconds(),
             "updates_per_second": len(self._train) * loop.epochs_done / training if training else None,
@@ -183,11 +218,22 @@ class Overview(NamedTuple):
     held_out: dict[str, int]  # the numbers of validation and test ratings
     device: str
     kept_epoch: int
+    split: str  # how ratings were held out
+    metric: str  # that patience goes by
+    columns: tuple[str, ...]  # the optional ones that the training ratings have
 
 
 def overview(trainer: Trainer) -> Overview:
     held_out = {name: len(store) for name, store in trainer._held.items()}
-    return Overview(trainer._train.describe(), held_out, trainer._loop.backend.device, trainer._loop.kept_epoch)
+    train, loop, metric = trainer._train, trainer._loop, trainer._run.metric(trainer._asked)
+    return Overview(
+        train.describe(), held_out, loop.backend.device, loop.kept_epoch, trainer._split, metric, train.optional
+    )
+
+
+def train_on_all(trainer: Trainer) -> Model:
+    """A second model with the settings that a run has found, on its held-out ratings too."""
+    return train(Ratings(trainer._whole), **trainer.config | {"patience": None, "epochs": trainer._loop.kept_epoch})
 
 
 @contextmanager

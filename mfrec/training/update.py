@@ -5,17 +5,18 @@ from typing import Any
 import numpy as np
 
 from mfrec.backends.base import Backend, Job, State
-from mfrec.config import UPDATE_SETTINGS, Config, Reading
+from mfrec.config import UPDATE_SETTINGS, Config, Reading, sort_settings
 from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.store import Store
-from mfrec.data.ratings import Ratings
+from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.errors import InputError, suggest
 from mfrec.model.addition import Addition
 from mfrec.model.model import Model, load, weights_of
+from mfrec.model.refresh import refresh
 from mfrec.model.weights import Weights
 from mfrec.runtime.files import PathLike, Paths
 from mfrec.training.biases import initial_biases
-from mfrec.training.initial import random_rows
+from mfrec.training.initial import random_rows, weighted_counts
 from mfrec.training.loop import Loop
 from mfrec.training.trainer import Trainer, finished
 
@@ -46,8 +47,8 @@ class _Updater(Trainer):
         self._old = old
         super().__init__(ratings, **_settings_for(old) | settings)
 
-    def _read(self, ratings: Ratings | Paths, reading: Reading, threads: int) -> tuple[Store, dict[str, Store]]:
-        return in_memory(super()._read(ratings, reading, threads)[0]), {}
+    def _read(self, ratings: Ratings | Paths, reading: Reading, threads: int) -> Store:
+        return in_memory(super()._read(ratings, reading, threads))
 
     def _begin(self, asked: Config) -> Loop:
         self._addition = addition = Addition(weights_of(self._old), self._train)
@@ -72,7 +73,13 @@ class _Updater(Trainer):
             rows.updates_per_epoch[:] += (INERTIA * self._old_counts[n]) ** 2
             rows.reg[:] = config.penalties(self._counts[n])
         if config.biases and config.objective.predicts_ratings:
-            initial_biases(backend, job.counts, (users, items), 2, (self._old_counts[0] == 0, self._old_counts[1] == 0))
+            initial_biases(
+                backend,
+                weighted_counts(backend, job),
+                (users, items),
+                2,
+                (self._old_counts[0] == 0, self._old_counts[1] == 0),
+            )
         return users, items
 
     def _finish(self, weights: Weights) -> Model:
@@ -82,7 +89,7 @@ class _Updater(Trainer):
         )
         merged = self._addition.merged((users, items), self._addition.weights.seen, self._unseen)
         history = self._old.history + [record | {"update": True} for record in self.history]
-        return Model(merged._replace(scale=weights.scale), self._old.config, history)
+        return Model(merged._replace(scale=weights.scale, trend=None), self._old.config, history)
 
 
 def update(model: Model | PathLike, ratings: Ratings | Paths, **settings: Any) -> Model:
@@ -92,5 +99,11 @@ def update(model: Model | PathLike, ratings: Ratings | Paths, **settings: Any) -
     for key in settings.keys() - known:
         raise InputError(f"update takes no setting {key!r}. {suggest(key, known)}")
     given = {key: value for key, value in settings.items() if value is not None}
+    if (config := Config.from_dict(model.config)).goal == "lists":
+        own, reading = sort_settings(given, Config, Reading)
+        for key in given.keys() & {"epochs", "lr"}:
+            raise InputError(f"A model of lists is updated without training, so it takes no --{key}.")
+        events = open_store(ratings, reading, need_for(config.loss), threads=own.threads)
+        return Model(refresh(weights_of(model), config, events), model.config, model.history)
     with finished(_Updater(model, ratings, given)) as updater:
         return updater.model()

@@ -69,7 +69,7 @@ def adam_kernel(variant: Variant) -> Any:
             prediction = users.state[u].bias + items.state[i].bias + simd.dot(p, q)
             term, error = loss_terms(loss_name, (ratings[n].value - step.mean) * step.per_unit, prediction)
             loss += weight_of(ratings[n]) * term
-            error = weight_of(ratings[n]) * max(min(error, step.limit), -step.limit)
+            error = max(min(weight_of(ratings[n]) * error, step.limit), -step.limit)
             update_bias(users.state[u], error, step)
             update_bias(items.state[i], error, step)
             noise = below(step.noise + n, 2**32 - 1) if stochastic else 0

@@ -1,5 +1,7 @@
 """The CPU backend: all bands in this process."""
 
+from typing import Any
+
 import numpy as np
 
 from mfrec.backends.arrays import Arrays
@@ -30,7 +32,8 @@ def plan_for(job: Job, shares: int = 1) -> Plan:
         threads = DETERMINISTIC_THREADS if config.deterministic else config.threads
         bands = fastest_bands(ratings.summary.counts, row_bytes, threads)
     by_user = config.order == "users"
-    return Plan(-(-bands // shares) * shares, config.seed, config.threads, by_user, interleaved=by_user)
+    weights: Any = {"optional": ("weight",), "weight_unit": ratings.mean_weight} if job.weighted else {}
+    return Plan(-(-bands // shares) * shares, config.seed, config.threads, by_user, interleaved=by_user, **weights)
 
 
 class CpuBackend:

@@ -29,7 +29,7 @@ class Engine:
         if (self.storage != FP32 or config.precision == "mpt") and not simd.has_half():
             raise InputError(f"--precision {config.precision} needs a CPU with half conversion (F16C). Use fp32 here.")
         stochastic = self.storage != FP32 and config.rounding == "stochastic"
-        self.limit = error_limit(config, scale)
+        self.limit = error_limit(config, scale, "weight" in blocks.optional)
         per_row, clipped = has_row_state(config), self.limit < math.inf
         self.variant = Variant(
             config.loss,

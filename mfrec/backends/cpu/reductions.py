@@ -7,6 +7,7 @@ import numpy as np
 
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.tables import Band, read
+from mfrec.backends.cpu.terms import weight_of
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.jit import kernel
 
@@ -22,9 +23,10 @@ def sum_kernel(columns: int) -> Any:
             row, source = (i, u) if side else (u, i)
             rating = np.float32(weight) * (ratings[n].value - np.float32(mean))
             if columns == 1:
-                sums[row] += rating + other[source]
+                sums[row] += weight_of(ratings[n]) * (rating + other[source])
             else:
-                simd.store(sums, row, simd.load(sums, row, columns) + (rating + simd.load(other, source, columns)))
+                term = weight_of(ratings[n]) * (rating + simd.load(other, source, columns))
+                simd.store(sums, row, simd.load(sums, row, columns) + term)
 
     return kernel(add_up, (columns,))
 

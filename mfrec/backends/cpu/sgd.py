@@ -159,7 +159,7 @@ def sgd_kernel(variant: Variant) -> Any:
             biases = users.state[u].bias + items.state[i].bias if per_row else f32(0)
             term, error = loss_terms(loss_name, (now.value - step.mean) * step.per_unit, biases + scale * score)
             recent_loss += weight_of(now) * term
-            error = weight_of(now) * (max(min(error, step.limit), -step.limit) if clipped else error)
+            error = max(min(weight_of(now) * error, step.limit), -step.limit) if clipped else weight_of(now) * error
             shrink_p, gain_p = _shrink_and_gain(users.state[u], error, step, per_row)
             shrink_q, gain_q = _shrink_and_gain(items.state[i], error, step, per_row)
             if storage == MIXED and step.sample:

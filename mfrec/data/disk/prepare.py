@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,14 +13,25 @@ import pyarrow as pa
 from pyarrow import dataset
 
 from mfrec.config import MOST_BANDS, Reading
-from mfrec.data.disk.prepared import INDEX, RATINGS, DiskBlocks, Prepared, is_prepared, open_prepared, write_index
+from mfrec.data.disk.prepared import (
+    INDEX,
+    OPTIONAL_FILES,
+    RATING,
+    RATINGS,
+    DiskBlocks,
+    Prepared,
+    is_prepared,
+    open_prepared,
+    write_index,
+)
 from mfrec.data.hold.blocks import Bands, Blocks, block_seed, deal_both, fastest_bands, shuffle, sort_into_blocks
 from mfrec.data.hold.ids import IdMap, to_arrow, to_numpy
 from mfrec.data.hold.record import DTYPES, REQUIRED, Columns
 from mfrec.data.hold.repeats import resolve_repeats
-from mfrec.data.read.batch import Batch, Numbering
+from mfrec.data.hold.store import Origin
+from mfrec.data.read.batch import Batch, Numbering, joint_origin
 from mfrec.data.read.files import read_batches
-from mfrec.data.read.gather import check_contents
+from mfrec.data.read.gather import check_contents, checked_rule
 from mfrec.data.read.roles import Need
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike, Paths, as_list, name_of, remove_leftovers, replacing
@@ -33,24 +45,31 @@ class Spilled(NamedTuple):
     ids: tuple[IdMap, IdMap]
     counts: tuple[np.ndarray, np.ndarray]  # repeats included
     schema: pa.Schema
+    optional: tuple[str, ...]  # the optional columns that every batch had
+    origin: Origin
 
 
-def _spill(batches: Iterable[Batch], path: Path, optional: tuple[str, ...], name: str) -> Spilled:
+def _spill(batches: Iterable[Batch], path: Path, name: str) -> Spilled:
     """Number the ids, and write the ratings in the order of the files."""
-    schema = pa.schema([(column, pa.from_numpy_dtype(DTYPES[column])) for column in (*REQUIRED, *optional)])
     numbering, counts, lowest = Numbering(cpu_count()), [np.zeros(0, np.int64)] * 2, np.inf
+    batches = numbering.renumber(batches)
+    first = next(batches, None) or Batch(Columns.empty(0), (pa.nulls(0), pa.nulls(0)), False, Origin())
+    schema = pa.schema([(column, pa.from_numpy_dtype(DTYPES[column])) for column in first.columns.arrays()])
+    optional, origin = first.columns.optional, first.origin
     with pa.ipc.new_stream(str(path), schema) as writer:
-        for columns, _, why_no_times in numbering.renumber(batches):
-            if "time" in optional and columns.time is None:
-                raise InputError(f"--duplicates latest needs timestamps. {why_no_times}")
-            writer.write_batch(pa.record_batch(columns.only(optional).map(to_arrow).arrays(), schema=schema))
+        for batch in chain([first], batches):
+            columns, origin = batch.columns, joint_origin(origin, batch)
+            # A column that a later batch lacks is filled up, and is dropped when the spill is read.
+            optional = tuple(column for column in optional if column in columns.optional)
+            arrays = Columns.empty(len(columns), first.columns.optional).arrays() | columns.only(optional).arrays()
+            writer.write_batch(pa.record_batch([to_arrow(array) for array in arrays.values()], schema=schema))
             for side, (ids, rows) in enumerate(zip(numbering.ids, (columns.user, columns.item), strict=True)):
                 if len(counts[side]) < len(ids):
                     counts[side] = np.pad(counts[side], (0, len(ids) - len(counts[side])))
                 np.add.at(counts[side], rows, 1)
-            lowest = min(lowest, float(columns.value.min()))
+            lowest = min(lowest, float(columns.value.min(initial=np.inf)))
     check_contents((numbering.ids[0], numbering.ids[1]), lowest, name)
-    return Spilled((numbering.ids[0], numbering.ids[1]), (counts[0], counts[1]), schema)
+    return Spilled((numbering.ids[0], numbering.ids[1]), (counts[0], counts[1]), schema, optional, origin)
 
 
 def _partition(path: Path, spilled: Spilled, sides: tuple[Bands, Bands], folder: Path) -> Iterator[tuple[int, Path]]:
@@ -101,10 +120,19 @@ def _arrange(columns: Columns, a: int, sides: tuple[Bands, Bands]) -> Blocks:
     return blocks
 
 
+def _append(folder: Path, ratings: np.ndarray, optional: tuple[str, ...]) -> None:
+    arrays = {RATINGS: ratings[list(REQUIRED)].astype(RATING, copy=False)}
+    for name, array in (arrays | {OPTIONAL_FILES[name]: ratings[name].copy() for name in optional}).items():
+        with (folder / name).open("ab") as file:
+            file.write(array.view(np.uint8).data)
+
+
 def _check_target(folder: Path, sources: Paths) -> None:
     if any(map(is_prepared, as_list(sources))):
         raise InputError("These ratings are prepared already. Give the files that they came from.")
-    if folder.exists() and (not folder.is_dir() or set(os.listdir(folder)) - {INDEX, RATINGS}):
+    if folder.exists() and (
+        not folder.is_dir() or set(os.listdir(folder)) - {INDEX, RATINGS, *OPTIONAL_FILES.values()}
+    ):
         raise InputError(f"{folder} exists and holds something other than prepared ratings. Give a new folder.")
     if not os.access(folder.resolve().parent, os.W_OK):
         raise InputError(f"Cannot write {folder}: the folder above it is missing or read-only.")
@@ -112,23 +140,21 @@ def _check_target(folder: Path, sources: Paths) -> None:
 
 def prepare(sources: Paths, folder: PathLike, reading: Reading, need: Need, bands: int | None = None) -> Prepared:
     _check_target(Path(folder), sources)
-    times = reading.duplicates == "latest"
     remove_leftovers(folder)
     with replacing(folder) as target:
         target.mkdir()
         spill, parts = (target.with_name(f"{target.name}.{role}") for role in ("spill", "parts"))
-        spilled = _spill(
-            read_batches(sources, reading, need, times, cpu_count()), spill, ("time",) * times, name_of(sources)
-        )
+        spilled = _spill(read_batches(sources, reading, need, True, cpu_count()), spill, name_of(sources))
+        rule = checked_rule(reading, spilled.origin, spilled.optional)
         # A multiple of 4 can be shared evenly among the usual small numbers of workers.
         bands = bands or -(-fastest_bands(spilled.counts, _ROW_BYTES, _THREADS) // 4) * 4
         sides = deal_both(spilled.counts, bands, 0)
         sizes = np.zeros((bands, bands), np.int64)
-        with (target / RATINGS).open("wb") as file:
-            for a, part in _partition(spill, spilled, sides, parts):
-                blocks = _arrange(resolve_repeats(_read_part(part), spilled.ids, reading.duplicates).only(()), a, sides)
-                file.write(blocks.ratings.view(np.uint8).data)
-                sizes[a] += blocks.sizes[0]
-        stored = DiskBlocks(sides, target / RATINGS, np.r_[0, np.cumsum(sizes)])
-        write_index(target, Prepared(spilled.ids, int(spilled.counts[0].sum() - sizes.sum()), stored))
+        for a, part in _partition(spill, spilled, sides, parts):
+            blocks = _arrange(resolve_repeats(_read_part(part).only(spilled.optional), spilled.ids, rule), a, sides)
+            _append(target, blocks.ratings, spilled.optional)
+            sizes[a] += blocks.sizes[0]
+        stored = DiskBlocks(sides, target, np.r_[0, np.cumsum(sizes)], spilled.optional)
+        repeats = int(spilled.counts[0].sum() - sizes.sum())
+        write_index(target, Prepared(spilled.ids, repeats, stored, spilled.optional, spilled.origin))
     return open_prepared(folder)

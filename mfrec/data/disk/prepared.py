@@ -1,4 +1,4 @@
-"""Ratings on disk: blocks in one memory-mapped file, beside an index. docs/formats.md describes the folder."""
+"""Ratings on disk: blocks in memory-mapped files, beside an index. docs/formats.md describes the folder."""
 
 import functools
 import os
@@ -12,16 +12,18 @@ from mfrec.data.hold import sorting
 from mfrec.data.hold.blocks import Bands, Blocks, Plan, block_seed, shuffle
 from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.ids import IdMap
-from mfrec.data.hold.record import Columns, packed_dtype
-from mfrec.data.hold.store import Store, Summary, held_out_count
+from mfrec.data.hold.record import DTYPES, OPTIONAL, REQUIRED, Columns, packed_dtype
+from mfrec.data.hold.store import Origin, Store, Summary, held_out_count
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike
 from mfrec.runtime.tensorfile import Format, expect
 
-PREPARED = Format("prepared index", 1)
+PREPARED = Format("prepared index", 2)
 INDEX, RATINGS = "mfrec-index.safetensors", "mfrec-ratings.bin"
+# Each optional column has a file of its own, in the order of RATINGS, so that a run reads only those that it uses.
+OPTIONAL_FILES = {name: f"mfrec-{name}s.bin" for name in OPTIONAL}
 RATING = packed_dtype()
-_WITHOUT_TIMES = "A prepared folder keeps none: split the ratings first, and prepare each part."
+_ORIGIN_OF_VERSION_1 = Origin(why_no_times="This prepared folder keeps none. Run 'mfrec prepare' again.")
 
 
 def is_prepared(path: object) -> bool:
@@ -47,24 +49,36 @@ class DiskBlocks(Blocks):
 
     on_disk = True
 
-    def __init__(self, sides: tuple[Bands, Bands], path: Path, starts: np.ndarray) -> None:
-        self.sides, self.path, self.starts, self.bands = sides, path, starts, len(sides[1])
+    def __init__(self, sides: tuple[Bands, Bands], folder: Path, starts: np.ndarray, optional: tuple[str, ...]) -> None:
+        self.sides, self.starts, self.bands = sides, starts, len(sides[1])
         self.sizes = np.diff(starts).reshape(self.bands, self.bands)
         self.cuts: tuple[Cut, ...] = ()
-        self.shuffle_seed: int | None = None  # if training wants each block shuffled whole
+        self.plan = Plan(self.bands, 0, 1, by_user=True)
+        self._paths = {"ratings": folder / RATINGS} | {name: folder / OPTIONAL_FILES[name] for name in optional}
+        self._stamps = {name: _stamp(path) for name, path in self._paths.items()}
         self._checked: set[tuple[int, int]] = set()
-        self._stamp = _stamp(path)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "ratings"} | {"_checked": set()}
+        return {name: value for name, value in vars(self).items() if name != "mapped"} | {"_checked": set()}
 
     @functools.cached_property
-    def ratings(self) -> np.ndarray:  # type: ignore[override]
-        if _stamp(self.path) != self._stamp:
-            raise InputError(f"{self.path} has changed since it was opened.")
-        if self._stamp[0] != self.starts[-1] * RATING.itemsize:
-            raise InputError(f"{self.path} is damaged: its size does not fit its index. Run 'mfrec prepare' again.")
-        return np.asarray(np.memmap(self.path, RATING, "r"))
+    def mapped(self) -> dict[str, np.ndarray]:
+        return {name: self._map(name, np.dtype(DTYPES.get(name, RATING))) for name in self._paths}
+
+    def _map(self, name: str, dtype: np.dtype) -> np.ndarray:
+        path = self._paths[name]
+        if _stamp(path) != self._stamps[name]:
+            raise InputError(f"{path} has changed since it was opened.")
+        if self._stamps[name][0] != self.starts[-1] * dtype.itemsize:
+            raise self._damage(name, "its size does not fit its index")
+        return np.asarray(np.memmap(path, dtype, "r"))
+
+    def _damage(self, name: str, sign: str) -> InputError:
+        return InputError(f"{self._paths[name]} is damaged: {sign}. Run 'mfrec prepare' again.")
+
+    @property
+    def optional(self) -> tuple[str, ...]:
+        return self.plan.optional
 
     def changed(self, **attributes: Any) -> "DiskBlocks":
         """A copy on the same mapping, which stays whole even if the folder is prepared anew."""
@@ -75,43 +89,62 @@ class DiskBlocks(Blocks):
     def of_users(self, bands: range) -> "DiskBlocks":
         return self.changed(sizes=self.sizes * np.isin(np.arange(self.bands), bands)[:, None])
 
-    def block(self, a: int, b: int) -> np.ndarray:
-        block = super().block(a, b)
-        if (a, b) not in self._checked:  # kernels check no bounds
+    def _whole_block(self, a: int, b: int) -> np.ndarray:
+        """With the optional columns that the plan asks for. Kernels check no bounds, so that is done here."""
+        rows = slice(*self.starts[a * self.bands + b :][:2])
+        block = self.mapped["ratings"][rows]
+        if (a, b) not in self._checked:
             if not sorting.within(block, len(self.sides[0][a]), len(self.sides[1][b])):
-                raise InputError(f"{self.path} is damaged: it holds an impossible rating. Run 'mfrec prepare' again.")
+                raise self._damage("ratings", "it holds an impossible rating")
             self._checked.add((a, b))
+        if not self.plan.optional:
+            return block
+        packed = np.empty(len(block), packed_dtype(self.plan.optional))
+        for name in REQUIRED:
+            packed[name] = block[name]
+        for name in self.plan.optional:
+            column = self.mapped[name][rows]
+            if not np.isfinite(column).all() or (name == "weight" and (column < 0).any()):
+                raise self._damage(name, f"it holds an impossible {name}")
+            packed[name] = column / np.float32(self.plan.weight_unit) if name == "weight" else column
+        return packed
+
+    def block(self, a: int, b: int) -> np.ndarray:
+        block = self._whole_block(a, b)
         for held, seed, want_held in self.cuts:
-            chosen = np.empty((held[a, b] if want_held else len(block) - held[a, b]) + 1, RATING)
+            chosen = np.empty((held[a, b] if want_held else len(block) - held[a, b]) + 1, block.dtype)
             sorting.select(block, held[a, b], block_seed(seed, a, b), want_held, chosen)
             block = chosen[:-1]
         return block
 
     def in_order(self, a: int, b: int) -> np.ndarray:
         block = self.block(a, b)
-        result = np.empty(len(block), RATING)
+        result = np.empty_like(block)
         sorting.interleave(block, result)
-        if self.shuffle_seed is not None:
-            shuffle(result, False, block_seed(self.shuffle_seed, a, b))
+        if not self.plan.by_user:
+            shuffle(result, False, block_seed(self.plan.seed, a, b))
         return result
 
 
 class Prepared(Store):
-    on_disk, optional, why_no_times = True, (), _WITHOUT_TIMES
+    on_disk = True
 
-    def __init__(self, ids: tuple[IdMap, IdMap], duplicates: int, stored: DiskBlocks) -> None:
-        self.ids, self.duplicates, self._stored = ids, duplicates, stored
+    def __init__(
+        self, ids: tuple[IdMap, IdMap], duplicates: int, stored: DiskBlocks, optional: tuple[str, ...], origin: Origin
+    ) -> None:
+        self.ids, self.duplicates, self._stored, self.optional, self.origin = ids, duplicates, stored, optional, origin
 
     def __len__(self) -> int:
         return int(self._stored.sizes.sum())
 
     def batches(self, optional: tuple[str, ...] = ()) -> Iterator[Columns]:
-        return (self._stored.columns(*cell) for cell in self._stored.cells())
+        stored = self._stored.changed(plan=self._stored.plan._replace(optional=optional))
+        return (stored.columns(*cell) for cell in stored.cells())
 
     def blocks(self, plan: Plan) -> Blocks:
         if plan.exact_bands:
             return in_memory(self).blocks(plan)
-        return self._stored.changed(shuffle_seed=None if plan.by_user else plan.seed)
+        return self._stored.changed(plan=plan)
 
     def in_bands(self, sides: tuple[Bands, Bands], threads: int) -> Blocks:
         return self._stored if sides is self._stored.sides else in_memory(self).in_bands(sides, threads)
@@ -119,6 +152,7 @@ class Prepared(Store):
     def split(self, share: float, seed: int, by: str) -> tuple[Store, Store]:
         if by != "random":
             self.need_times(f"--split {by}")
+            return in_memory(self).split(share, seed, by)
         sizes, count = self._stored.sizes, held_out_count(len(self), share)
         running = np.round(np.cumsum(sizes) * (count / len(self))).astype(np.int64)
         held = np.minimum(np.diff(running, prepend=0).reshape(sizes.shape), sizes)
@@ -126,7 +160,7 @@ class Prepared(Store):
         def side(want_held: bool) -> Prepared:
             cuts = (*self._stored.cuts, Cut(held, seed, want_held))
             stored = self._stored.changed(cuts=cuts, sizes=held if want_held else sizes - held)
-            return Prepared(self.ids, self.duplicates, stored)
+            return Prepared(self.ids, self.duplicates, stored, self.optional, self.origin)
 
         return side(False), side(True)
 
@@ -138,6 +172,7 @@ def write_index(folder: Path, ratings: Prepared) -> None:
         tensors |= ids.tensors(name)
         tensors |= {f"{name}_counts": counts, f"{name}_rows": bands.rows, f"{name}_band_starts": bands.starts}
     facts = {name: getattr(summary, name) for name in Summary._fields[1:]}
+    facts |= {"optional": ratings.optional, "origin": ratings.origin._asdict()}
     PREPARED.write(folder / INDEX, tensors, facts | {"duplicates": ratings.duplicates, "checksum": ratings.fingerprint})
 
 
@@ -158,13 +193,16 @@ def open_prepared(folder: PathLike) -> Prepared:
             tensors["block_starts"],
         )
         expect(len(sides[0]) == len(sides[1]) and starts[0] == 0 < starts[-1] and np.diff(starts).min() >= 0, "blocks")
-        stored = DiskBlocks(sides, Path(folder, RATINGS).resolve(), starts)
-        ratings = Prepared(ids, int(facts["duplicates"]), stored)
+        optional = tuple(facts.get("optional", ()))
+        expect(optional == tuple(name for name in OPTIONAL if name in optional), "columns")
+        origin = Origin(**facts["origin"]) if "origin" in facts else _ORIGIN_OF_VERSION_1
+        stored = DiskBlocks(sides, Path(folder).resolve(), starts, optional)
+        ratings = Prepared(ids, int(facts["duplicates"]), stored, optional, origin)
         counts = tensors["user_counts"], tensors["item_counts"]
         expect(
             all(side.dtype == np.int64 and side.min() >= 0 and side.sum() == starts[-1] for side in counts), "counts"
         )
         ratings.summary = Summary(counts, *(float(facts[name]) for name in Summary._fields[1:]))
         ratings.fingerprint = str(facts["checksum"])
-    len(stored.ratings)  # a missing or cut file is found now
+    len(stored.mapped)  # a missing or cut file is found now
     return ratings

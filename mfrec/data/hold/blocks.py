@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     interleaved: bool = False  # the two halves of a block by user alternate, as the SGD kernel wants them
     exact_bands: bool = False  # even if a prepared folder must be read into memory for it
     optional: tuple[str, ...] = ()  # the optional columns that the blocks carry
+    weight_unit: float = 1.0  # what their weights are divided by
 
 
 def most_bands(ratings: int) -> int:
@@ -85,6 +86,11 @@ class Blocks:
         self.bands = len(sides[1])
         self.sizes = np.diff(starts).reshape(-1, self.bands)
 
+    @property
+    def optional(self) -> tuple[str, ...]:
+        """The optional columns that the blocks carry."""
+        return tuple(name for name in OPTIONAL if name in (self.ratings.dtype.names or ()))
+
     def block(self, a: int, b: int) -> np.ndarray:
         return self.ratings[self.starts[a * self.bands + b] : self.starts[a * self.bands + b + 1]]
 
@@ -103,7 +109,7 @@ class Blocks:
     def columns(self, a: int, b: int) -> Columns:
         """A block with dense indices."""
         block = self.block(a, b)
-        others = {name: block[name].copy() for name in ("value", *OPTIONAL) if name in (block.dtype.names or ())}
+        others = {name: block[name].copy() for name in ("value", *self.optional)}
         return Columns(self.sides[0][a].take(block["user"]), self.sides[1][b].take(block["item"]), **others)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.record import Columns
-from mfrec.data.hold.store import Store, held_out_count
+from mfrec.data.hold.store import Origin, Store, held_out_count
 from mfrec.errors import InputError
 from mfrec.runtime.host import check_memory
 from mfrec.runtime.threads import cut
@@ -16,15 +16,13 @@ from mfrec.runtime.threads import cut
 if TYPE_CHECKING:  # blocks need Numba, which a command that only reads ratings should not wait for
     from mfrec.data.hold.blocks import Bands, Blocks, Plan
 
-NO_TIME_COLUMN = "There is no timestamp column. Name it with --columns."
-
 
 @dataclass(eq=False)
 class Coo(Store):
     columns: Columns
     ids: tuple[IdMap, IdMap]
     duplicates: int = 0
-    why_no_times: str = NO_TIME_COLUMN
+    origin: Origin = Origin()
     layouts: dict["Plan", "Blocks"] | None = None  # those made so far, if they are being kept
 
     user = property(lambda self: self.columns.user)
@@ -45,7 +43,10 @@ class Coo(Store):
 
         layouts = {} if self.layouts is None else self.layouts
         if plan not in layouts:
-            layouts[plan] = lay_out(self.columns.only(plan.optional), self.summary.counts, plan)
+            columns = self.columns.only(plan.optional)
+            if columns.weight is not None:
+                columns = replace(columns, weight=columns.weight / np.float32(plan.weight_unit))
+            layouts[plan] = lay_out(columns, self.summary.counts, plan)
         return layouts[plan]
 
     def in_bands(self, sides: tuple["Bands", "Bands"], threads: int) -> "Blocks":
@@ -61,6 +62,10 @@ class Coo(Store):
 
     def select(self, mask: np.ndarray) -> "Coo":
         return replace(self, columns=self.columns[mask], layouts=None)
+
+    def restricted(self, users: np.ndarray, items: np.ndarray) -> "Coo":
+        """Only the users and items that these masks pick, numbered anew."""
+        return renumbered(self, self.columns[users.take(self.user) & items.take(self.item)], users, items)
 
     def split(self, share: float, seed: int, by: str) -> tuple["Coo", "Coo"]:
         count = held_out_count(len(self), share)
@@ -92,4 +97,13 @@ def in_memory(ratings: Store) -> Coo:
         2 * per_rating * len(ratings), "This command holds a prepared folder's ratings in memory; give it fewer."
     )
     columns = Columns.concatenate(list(ratings.batches(ratings.optional)))
-    return Coo(columns, ratings.ids, ratings.duplicates, ratings.why_no_times)
+    return Coo(columns, ratings.ids, ratings.duplicates, ratings.origin)
+
+
+def renumbered(source: Store, columns: Columns, users: np.ndarray, items: np.ndarray) -> Coo:
+    """Some of a store's ratings, with indices among the users and the items that the two masks pick."""
+    user, item = (
+        (np.cumsum(kept, dtype=np.int32) - 1)[own] for kept, own in ((users, columns.user), (items, columns.item))
+    )
+    ids = source.ids[0].take(users.nonzero()[0]), source.ids[1].take(items.nonzero()[0])
+    return Coo(replace(columns, user=user, item=item), ids, origin=source.origin)

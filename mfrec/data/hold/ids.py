@@ -62,7 +62,11 @@ def as_column(values: Any, role: str) -> pa.Array:
         try:
             values = pa.array(values, from_pandas=True)
         except (pa.ArrowException, OverflowError):
-            text = (lambda value: None if value is None else str(value)) if role in ("rating", "timestamp") else id_text
+            text = (
+                (lambda value: None if value is None else str(value))
+                if role.endswith(("rating", "timestamp", "weight"))
+                else id_text
+            )
             values = pa.array([text(value) for value in values], pa.string())
     values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
     return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values

@@ -64,8 +64,25 @@ def _compact(column: np.ndarray, keep: np.ndarray) -> np.ndarray:
     return column[:size]
 
 
+def _merge(rows: Columns, starts: np.ndarray, divisors: np.ndarray | int) -> dict[str, np.ndarray]:
+    """One value, weight and time for each run of rows. A sum's value * weight is the sum of the rows' own."""
+
+    def sums(values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values, starts, dtype=np.float64)
+
+    merged = {"value": sums(rows.value) / divisors}
+    if rows.weight is not None:
+        sizes = np.abs(rows.value, dtype=np.float64) + 1e-30
+        merged["weight"] = sums(sizes * rows.weight) / sums(sizes)
+    if rows.time is not None:
+        merged["time"] = np.maximum.reduceat(rows.time, starts)
+    return merged
+
+
 def resolve_repeats(columns: Columns, ids: tuple[IdMap, IdMap], rule: str) -> Columns:
     """One row for each pair. The given arrays are overwritten."""
+    if rule == "count":
+        columns.value[:] = 1
     if _surely_distinct(columns, ids):
         return columns
     items = len(ids[1])
@@ -77,7 +94,7 @@ def resolve_repeats(columns: Columns, ids: tuple[IdMap, IdMap], rule: str) -> Co
         user, item = divmod(int(repeated[0]), items)
         raise InputError(
             f"User {ids[0].names[user].as_py()!r} rated item {ids[1].names[item].as_py()!r} more than once "
-            f"({len(repeated):,} repeats in all). Choose --duplicates last, first, latest or mean."
+            f"({len(repeated):,} repeats in all). Choose --duplicates last, first, latest, mean, sum or count."
         )
     rows = _rows_with(repeated, columns, items)
     keys = _keys(columns.user[rows], columns.item[rows], items, dtype)
@@ -86,8 +103,9 @@ def resolve_repeats(columns: Columns, ids: tuple[IdMap, IdMap], rule: str) -> Co
     starts = np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]])
     ends = np.r_[starts[1:], len(rows)]
     kept = rows[starts if rule == "first" else ends - 1]
-    if rule == "mean":
-        columns.value[kept] = np.add.reduceat(columns.value[rows], starts, dtype=np.float64) / (ends - starts)
+    if rule in ("mean", "sum", "count"):
+        for name, merged in _merge(columns[rows], starts, ends - starts if rule == "mean" else 1).items():
+            getattr(columns, name)[kept] = merged
     keep = np.ones(len(columns), bool)
     keep[rows] = False
     keep[kept] = True

@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from mfrec.data.hold.blocks import Bands, Blocks, Plan
 
 
+class Origin(NamedTuple):
+    """What the source of some ratings was like, beyond their columns."""
+
+    unrated: bool = False  # it had no ratings, and was read for lists
+    named_weights: bool = False  # --columns named its weights, so a model of ratings uses them too
+    # If a column is absent: a sentence that says why, for whatever needs that column later.
+    why_no_times: str = "There is no timestamp column. Name it with --columns."
+    why_no_weights: str = ""  # empty unless a column called "weight" could not be read
+
+
 class Summary(NamedTuple):
     counts: tuple[np.ndarray, np.ndarray]  # int64 ratings per user and per item
     mean: float
@@ -30,7 +40,7 @@ class Store(ABC):
     ids: tuple[IdMap, IdMap]  # of users and of items
     duplicates: int  # repeats that were resolved on the way in
     optional: tuple[str, ...]  # the optional columns that these ratings have
-    why_no_times: str  # if they have none: a sentence for the error of whatever needs them
+    origin: Origin
     on_disk = False
 
     @abstractmethod
@@ -70,7 +80,7 @@ class Store(ABC):
 
     def need_times(self, purpose: str) -> None:
         if "time" not in self.optional:
-            raise InputError(f"{purpose} needs timestamps. {self.why_no_times}")
+            raise InputError(f"{purpose} needs timestamps. {self.origin.why_no_times}")
 
     def describe(self) -> dict[str, float]:
         summary = self.summary
@@ -96,6 +106,17 @@ class Store(ABC):
         for array in [array for ids in self.ids for array in ids.tensors("").values()]:
             sums[3] = zlib.crc32(array.data, sums[3])
         return "".join(f"{part:08x}" for part in sums)
+
+    def checksum(self, name: str) -> str:
+        """Of an optional column."""
+        total = 0
+        for batch in self.batches((name,)):
+            total = zlib.crc32(np.ascontiguousarray(getattr(batch, name)).data, total)
+        return f"{total:08x}"
+
+    @functools.cached_property
+    def mean_weight(self) -> float:
+        return sum(float(batch.weight.sum(dtype=np.float64)) for batch in self.batches(("weight",))) / len(self)
 
 
 def held_out_count(total: int, share: float) -> int:

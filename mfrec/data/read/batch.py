@@ -1,5 +1,6 @@
 """A batch of parsed rows, and the numbering of ids across batches."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -7,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from mfrec.data.hold.coo import NO_TIME_COLUMN
 from mfrec.data.hold.ids import BadValue, Coded, IdMap, encode
 from mfrec.data.hold.record import Columns
-from mfrec.data.read.values import parse_ratings, parse_times
+from mfrec.data.hold.store import Origin
+from mfrec.data.read.roles import HEADER_WEIGHT, ColumnFinder
+from mfrec.data.read.values import parse_events, parse_ratings, parse_times, parse_weights
 from mfrec.errors import InputError
 from mfrec.runtime.threads import parallel
 
@@ -18,35 +20,64 @@ from mfrec.runtime.threads import parallel
 class Batch(NamedTuple):
     columns: Columns  # whose users and items are indices into `names`
     names: tuple[pa.Array, pa.Array]
-    # A timestamp that cannot be read leaves the batch without times. That is an error only once they are needed.
-    why_no_times: str = NO_TIME_COLUMN
+    rated: bool  # its values come from a column, and are not just 1
+    origin: Origin
 
 
 def parse_batch(
     columns: Mapping[str, Any],
     where: Callable[[BadValue], str] | None = None,
+    events: Mapping[str, float] | None = None,
     ids: Callable[[Any, str], Coded] = encode,
 ) -> Batch:
-    """Convert columns, keyed by role. `where` gives a bad value's place in its file."""
+    """Convert columns, keyed by role. `where` gives a bad value's place in its file, and `events` their weights.
+
+    Times, and weights that nobody named, may never be used. So if they cannot be read, that is only noted.
+    """
 
     def explain(error: InputError) -> str:
-        return (
-            f"{where(error)}: the {error.role} {error.problem}."
-            if where and isinstance(error, BadValue)
-            else str(error)
-        )
+        if where and isinstance(error, BadValue):
+            return f"{where(error)}: the {error.role.removeprefix('header ')} {error.problem}."
+        return str(error)
 
     try:
         user, item = ids(columns["user"], "user"), ids(columns["item"], "item")
         value = parse_ratings(columns["rating"]) if "rating" in columns else np.ones(len(user.codes), np.float32)
+        weights = [parse_weights(columns["weight"], "weight")] if "weight" in columns else []
+        weights += [parse_events(columns["event"], events)] if events else []
     except InputError as error:
         raise InputError(explain(error)) from None
-    batch = Batch(Columns(user.codes, item.codes, value), (user.names, item.names))
+    origin, time = Origin(), None
     try:
         time = parse_times(columns["timestamp"]) if "timestamp" in columns else None
     except InputError as error:
-        return batch._replace(why_no_times=explain(error))
-    return batch._replace(columns=replace(batch.columns, time=time))
+        origin = origin._replace(why_no_times=explain(error))
+    try:
+        weights += [parse_weights(columns[HEADER_WEIGHT], HEADER_WEIGHT)] if HEADER_WEIGHT in columns else []
+    except InputError as error:
+        origin = origin._replace(why_no_weights=explain(error))
+    weight = functools.reduce(np.multiply, weights) if weights else None
+    return Batch(
+        Columns(user.codes, item.codes, value, weight, time), (user.names, item.names), "rating" in columns, origin
+    )
+
+
+def with_origin(batch: Batch, finder: ColumnFinder) -> Batch:
+    """With what only the finder of its columns knows."""
+    unrated = not batch.rated and finder.for_lists(batch.rated)
+    named = finder.names_weights and batch.columns.weight is not None
+    return batch._replace(origin=batch.origin._replace(unrated=unrated, named_weights=named))
+
+
+def joint_origin(so_far: Origin | None, batch: Batch) -> Origin:
+    """The origin of earlier batches and this one together. The first reason for a lost column stays."""
+    if so_far is None:
+        return batch.origin
+    lost_times = so_far.why_no_times == Origin().why_no_times and batch.columns.time is None
+    return so_far._replace(
+        why_no_times=batch.origin.why_no_times if lost_times else so_far.why_no_times,
+        why_no_weights=so_far.why_no_weights or batch.origin.why_no_weights,
+    )
 
 
 class Numbering:

@@ -1,6 +1,7 @@
 """Parsing delimited text whose layout is known."""
 
 import re
+from collections.abc import Mapping
 from itertools import islice
 
 import numpy as np
@@ -11,23 +12,24 @@ from pyarrow import csv
 from mfrec.data.hold.ids import BadValue, Coded, encode, to_numpy
 from mfrec.data.read.batch import Batch, parse_batch
 from mfrec.data.read.layout import Layout, normalize, records
+from mfrec.data.read.roles import HEADER_WEIGHT
 from mfrec.data.read.text import Chunk
 from mfrec.errors import InputError
 
 
-def parse_delimited(chunk: Chunk, layout: Layout) -> Batch:
+def parse_delimited(chunk: Chunk, layout: Layout, events: Mapping[str, float]) -> Batch:
     if chunk.line < layout.start:
         chunk = Chunk(chunk.name, layout.start, chunk.text.split("\n", layout.start - chunk.line)[-1])
     text, delimiter = normalize(chunk.text, layout.sep)
     try:
-        return _parse(chunk._replace(text=text), delimiter, layout, explain=False)
+        return _parse(chunk._replace(text=text), delimiter, layout, events, explain=False)
     except (pa.ArrowInvalid, InputError):
         # Spreadsheets save empty rows as separators alone. Emptying them keeps the line numbers.
         text = re.sub(rf'(?m)^(?:[^\S\n]|{re.escape(delimiter)}|"")++$', "", text)
-        return _parse(chunk._replace(text=text), delimiter, layout, explain=True)
+        return _parse(chunk._replace(text=text), delimiter, layout, events, explain=True)
 
 
-def _parse(chunk: Chunk, delimiter: str, layout: Layout, explain: bool) -> Batch:
+def _parse(chunk: Chunk, delimiter: str, layout: Layout, events: Mapping[str, float], explain: bool) -> Batch:
     names = [str(n) for n in range(layout.width)]
     wanted = {role: names[n] for role, n in layout.roles.items()}
     data = chunk.text.encode() or b"\n"
@@ -50,13 +52,13 @@ def _parse(chunk: Chunk, delimiter: str, layout: Layout, explain: bool) -> Batch
         _check_rows(chunk, delimiter, layout, strict=True)  # a stray quote would swallow the lines after it
 
     def where(bad: BadValue) -> str:
-        if not explain and bad.role != "timestamp":
+        if not explain and bad.role not in ("timestamp", HEADER_WEIGHT):
             return ""
         line = next(islice(records(chunk.text, delimiter), bad.row, None), (0,))[0]
         hint = " (if this line is a header, name its columns with --columns user=NAME,item=NAME,rating=NAME)"
         return f"{chunk.where(line)}, field {layout.roles[bad.role] + 1}{hint if chunk.line + line == 1 else ''}"
 
-    return parse_batch({role: table[name] for role, name in wanted.items()}, where, _clean_ids)
+    return parse_batch({role: table[name] for role, name in wanted.items()}, where, events, _clean_ids)
 
 
 def _check_rows(chunk: Chunk, delimiter: str, layout: Layout, strict: bool) -> None:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from mfrec.config import Reading
 from mfrec.data.read import published, typed
-from mfrec.data.read.batch import Batch
+from mfrec.data.read.batch import Batch, with_origin
 from mfrec.data.read.delimited import parse_delimited
 from mfrec.data.read.layout import find_layout
 from mfrec.data.read.roles import ColumnFinder, Need
@@ -43,14 +43,20 @@ def list_files(paths: Paths) -> list[str]:
     return files
 
 
-def read_batches(paths: Paths, reading: Reading, need: Need, times: bool, threads: int) -> Iterator[Batch]:
-    """All rows of the files in order; '-' is standard input. Without `times`, text timestamps are not parsed."""
-    columns = ColumnFinder(reading.columns, need)
+def read_batches(paths: Paths, reading: Reading, need: Need, extras: bool, threads: int) -> Iterator[Batch]:
+    """All rows of the files in order; '-' is standard input. `extras` is ColumnFinder's."""
+    columns, kinds = ColumnFinder(reading, need, extras), set()
     for path in (files := list_files(paths)):
         name = "standard input" if path == "-" else path
         try:
             with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-                yield from _read_stream(file, name, reading, columns, times, threads)
+                for batch in _read_stream(file, name, reading, columns, threads):
+                    kinds.add(batch.rated)
+                    if len(kinds) > 1 and need in (Need.ANY, Need.LISTS):
+                        raise InputError(
+                            f"{name} has {'a' if batch.rated else 'no'} rating column, unlike the files before it."
+                        )
+                    yield with_origin(batch, columns)
         except InputError as error:
             in_folder = len(files) > 1 and path not in map(str, as_list(paths))
             raise InputError(f"{error}{' Every file in a folder is read as ratings.' * in_folder}") from None
@@ -62,9 +68,7 @@ def _kind(stream: Any, signatures: dict[bytes, str]) -> str | None:
     return next((kind for magic, kind in signatures.items() if stream.peek(8).startswith(magic)), None)
 
 
-def _read_stream(
-    stream: Any, name: str, reading: Reading, columns: ColumnFinder, times: bool, threads: int
-) -> Iterator[Batch]:
+def _read_stream(stream: Any, name: str, reading: Reading, columns: ColumnFinder, threads: int) -> Iterator[Batch]:
     seekable = stream.seekable()
     if compression := _kind(stream, _COMPRESSIONS):
         stream, seekable = io.BufferedReader(pa.CompressedInputStream(stream, compression)), False
@@ -78,10 +82,12 @@ def _read_stream(
     first = next(chunks, Chunk(name, 1, ""))
     form = form or _text_format(first.text)
     chunks = chain([first], chunks)
+    if columns.events and form not in ("text", "jsonl"):
+        raise InputError(f"{name} is in the layout {form}, which has no events for --weights.")
     declared = None
     parse: Callable[[Chunk], Batch]
     if form == "jsonl":
-        parse = partial(typed.parse_json, keys=typed.json_keys(first, columns))
+        parse = partial(typed.parse_json, keys=typed.json_keys(first, columns), events=columns.events)
     else:
         if form == "mtx":
             layout, declared = published.matrix_market(first, columns.need)
@@ -89,8 +95,9 @@ def _read_stream(
             chunks, layout = published.read_blocks(chunks, form, columns.need)
         else:
             layout = find_layout(first, reading.sep, columns)
-        roles = {role: n for role, n in layout.roles.items() if times or role != "timestamp"}
-        parse = partial(parse_delimited, layout=layout._replace(roles=roles))
+        parse = partial(
+            parse_delimited, layout=layout._replace(roles=columns.wanted(layout.roles)), events=columns.events
+        )
     rows = 0
     while group := list(islice(chunks, min(2 * threads, 16))):
         for batch in parallel(parse, group, threads):

@@ -6,11 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mfrec.config import Reading
 from mfrec.data.hold.coo import Coo
 from mfrec.data.hold.ids import IdMap, first_true
 from mfrec.data.hold.record import OPTIONAL, Columns
 from mfrec.data.hold.repeats import resolve_repeats
-from mfrec.data.read.batch import Batch, Numbering
+from mfrec.data.hold.store import Origin
+from mfrec.data.read.batch import Batch, Numbering, joint_origin
 from mfrec.errors import InputError, warn
 from mfrec.runtime.host import check_memory
 
@@ -20,15 +22,14 @@ _SPOILT_IDS = [
 ]
 
 
-def gather(batches: Iterable[Batch], duplicates: str | None, threads: int, source: str) -> Coo:
-    """Join batches under one numbering, and resolve repeats unless `duplicates` is None.
+def gather(batches: Iterable[Batch], reading: Reading | None, threads: int, source: str) -> Coo:
+    """Join batches under one numbering, and resolve repeats unless `reading` is None.
 
     An optional column is kept only if every batch has it.
     """
-    arrays, numbering, why_no_times = Columns.empty(0, OPTIONAL).arrays(), Numbering(threads), ""
+    arrays, numbering, origin = Columns.empty(0, OPTIONAL).arrays(), Numbering(threads), None
     for batch in numbering.renumber(batches):
-        if "time" in arrays and batch.columns.time is None:
-            why_no_times = batch.why_no_times
+        origin = joint_origin(origin, batch)
         arrays = {name: column for name, column in arrays.items() if name in batch.columns.arrays()}
         start = len(arrays["value"])
         size = start + len(batch.columns)
@@ -40,10 +41,16 @@ def gather(batches: Iterable[Batch], duplicates: str | None, threads: int, sourc
     pa.default_memory_pool().release_unused()
     ids, columns = (numbering.ids[0], numbering.ids[1]), Columns(**arrays)
     check_contents(ids, float(columns.value.min(initial=np.inf)), source)
-    if duplicates == "latest" and columns.time is None:
-        raise InputError(f"--duplicates latest needs timestamps. {why_no_times}")
-    kept = resolve_repeats(columns, ids, duplicates) if duplicates else columns
-    return Coo(kept, ids, len(columns) - len(kept), why_no_times)
+    origin = origin or Origin()
+    kept = resolve_repeats(columns, ids, checked_rule(reading, origin, columns.optional)) if reading else columns
+    return Coo(kept, ids, len(columns) - len(kept), origin)
+
+
+def checked_rule(reading: Reading, origin: Origin, optional: tuple[str, ...]) -> str:
+    """The rule for repeats. Each repeat of an event is more evidence, whereas a second rating corrects the first."""
+    if reading.duplicates == "latest" and "time" not in optional:
+        raise InputError(f"--duplicates latest needs timestamps. {origin.why_no_times}")
+    return reading.duplicates or ("sum" if origin.unrated else "last")
 
 
 def check_contents(ids: tuple[IdMap, IdMap], lowest: float, source: str) -> None:

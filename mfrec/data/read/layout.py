@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from mfrec.config import Reading
 from mfrec.data.read.roles import ColumnFinder, Need, Roles
 from mfrec.data.read.text import MAX_LINE, Chunk
 from mfrec.errors import InputError, warn
@@ -16,6 +17,7 @@ MAX_BARE_COLUMNS = 20
 _SAMPLE_ROWS = 50
 _STAND_IN = "\x01"
 _NUMBER = re.compile(r"[+\-\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d|[1-9]\d{8,}")  # an ISO date, or a number that is too large for a count
 
 csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE))
 
@@ -113,7 +115,7 @@ def find_layout(chunk: Chunk, sep_option: str | None, columns: ColumnFinder) -> 
         width = max(width, len(first.fields)) if width < 3 else width
         return Layout(sep, width, _bare_roles(data, width, columns, where), chunk.line + first.line)
     roles = columns.in_header(first.fields, where)
-    usual = ColumnFinder(None, columns.need)
+    usual = ColumnFinder(Reading(), columns.need)
     if columns.positions and usual.is_header(first.fields) and usual.disagrees(first.fields, roles):
         warn(f"{where}: --columns goes by position, and the header ({', '.join(first.fields)}) says otherwise.")
     # Rows may differ from the header only by empty fields at the end.
@@ -143,6 +145,12 @@ def _bare_roles(rows: list[Record], width: int, columns: ColumnFinder, where: st
         )
     margin = filled[0] if len(filled) >= len(columns.need.roles) else 0  # a sheet that starts in column B
     roles = {role: n + margin for role, n in columns.by_position(width - margin, where).items()}
-    if columns.need is Need.EVENTS and not any(_is_number("".join(row.fields[margin + 2 :][:1])) for row in rows):
-        return {role: roles[role] for role in ("user", "item")}
+    third = ["".join(row.fields[margin + 2 :][:1]) for row in rows]
+    if "rating" not in roles or columns.need not in (Need.EVENTS, Need.LISTS):
+        return roles
+    pair = {role: roles[role] for role in ("user", "item")}
+    if columns.need is Need.LISTS and all(map(_TIMESTAMP.match, third)):
+        return pair | {"timestamp": roles["rating"]}
+    if not any(map(_is_number, third)):  # such as the names of events, which count alike without --weights
+        return pair | ({"timestamp": roles["timestamp"]} if "timestamp" in roles else {})
     return roles

@@ -1,12 +1,15 @@
-"""Which column holds the user, the item, the rating and the time."""
+"""Which column holds the user, the item, the rating, the time and the weight."""
 
 import re
 from collections.abc import Sequence
 from enum import Enum
 
+from mfrec.config import Reading
 from mfrec.errors import InputError
 
-ROLES = ("user", "item", "rating", "timestamp")
+ROLES = ("user", "item", "rating", "timestamp", "weight", "event")
+# A column that is taken for the weights by its header alone. Only lists use it, and it may well be something else.
+HEADER_WEIGHT = "header weight"
 Roles = dict[str, int]
 
 
@@ -14,7 +17,9 @@ class Need(Enum):
     """What the caller wants of a file."""
 
     RATINGS = "ratings"
-    EVENTS = "events"  # clicks or purchases: without a rating column, every rating is 1
+    ANY = "any"  # ratings; or, if the file has no column for them, what LISTS wants
+    LISTS = "lists"  # all that tells how much an event counts: its value, time and weight, where there are such
+    EVENTS = "events"  # pairs for a ranking loss: without a rating column, every rating is 1
     PAIRS = "pairs"  # only the ids
 
     @property
@@ -52,6 +57,11 @@ _NAMES = {
         {"score", "rate", "grade", "vote", "preference", "r"},
         {"value", "weight", "plays", "playcount", "listens", "listencount", "count", "quantity"},
     ],
+    "event": [
+        {"event", "eventtype", "eventname"},
+        {word + suffix for word in ("action", "behavior", "behaviour", "interaction") for suffix in ("", "type")},
+        {"type"},
+    ],
     "title": [{"title", "name"}, {noun + word for noun in _ITEMS.split() for word in ("title", "name")}],
     "timestamp": [
         {"timestamp", "unixreviewtime", "unixtime", "unixtimestamp", "ts"},
@@ -77,16 +87,19 @@ def find_column(header: Sequence[str], role: str) -> int | None:
 
 
 class ColumnFinder:
-    """The `columns` option, and the usual header names where it is silent."""
+    """The `columns` option, and the usual header names where it is silent.
 
-    def __init__(self, option: str | None, need: Need) -> None:
-        self.need = need
+    `extras` asks for the times, and for weights that only a header names, even if the need does not.
+    """
+
+    def __init__(self, reading: Reading, need: Need, extras: bool = False) -> None:
+        self.need, self.events, self._extras = need, reading.event_weights(), extras
         self.positions: Roles = {}
         self.names: dict[str, str] = {}
-        words = [word.strip() for word in option.split(",")] if option else []
+        self._words = words = [word.strip() for word in reading.columns.split(",")] if reading.columns else []
         roles = [{"time": "timestamp"}.get(word.lower(), word.lower()) for word in words]
         if all(role in (*ROLES, "_", "-", "") for role in roles):
-            self.positions = {role: n for n, role in enumerate(roles) if role in ROLES}
+            self.positions = {self._stand_in(role, roles): n for n, role in enumerate(roles) if role in ROLES}
             valid = not words or (set(need.roles) <= set(self.positions) and all(roles.count(r) < 2 for r in ROLES))
         else:
             pairs = [
@@ -97,9 +110,27 @@ class ColumnFinder:
             valid = set(self.names) <= set(ROLES) and len(set(self.names.values())) == len(words)
         if not valid:
             raise InputError(
-                f"--columns {option} must give each of {', '.join(need.roles)} once: as roles in file order "
+                f"--columns {reading.columns} must give each of {', '.join(need.roles)} once: as roles in file order "
                 "(item,user,_,rating,timestamp) or as header names (user=who,item=what,rating=stars)."
             )
+        self.names_weights = bool({"weight", "event"} & {*self.positions, *self.names})
+
+    def _stand_in(self, role: str, roles: list[str]) -> str:
+        """As in a header, a weight with no rating beside it is the rating. So is an event that has no --weights."""
+        unexplained = role == "event" and not self.events and self.need in (Need.RATINGS, Need.ANY)
+        alone = "rating" not in roles and not {"weight", "event"} <= set(roles)
+        return "rating" if alone and (role == "weight" or unexplained) else role
+
+    def for_lists(self, rated: bool) -> bool:
+        """Whether a file that has ratings, or that has none, is being read for lists."""
+        return self.need is Need.LISTS or (self.need is Need.ANY and not rated)
+
+    def wanted(self, roles: Roles, times_are_free: bool = False) -> Roles:
+        """Without the columns that would be parsed for nothing."""
+        unwanted = set() if self.events else {"event"}
+        if not self._extras and not self.for_lists("rating" in roles):
+            unwanted |= {HEADER_WEIGHT} if times_are_free else {HEADER_WEIGHT, "timestamp"}
+        return {role: n for role, n in roles.items() if role not in unwanted}
 
     def _matches(self, header: Sequence[str]) -> dict[str, list[int]]:
         named = {
@@ -109,7 +140,7 @@ class ColumnFinder:
         }
         taken = {n for hits in named.values() for n in hits}
         free = ["" if n in taken else name for n, name in enumerate(header)]
-        return {role: named[role] if role in named else _candidates(free, role) for role in ROLES}
+        return {role: _candidates(free, role) for role in (*ROLES[:4], *["event"] * bool(self.events))} | named
 
     def is_header(self, fields: Sequence[str]) -> bool:
         """It takes two known names, because a row of data may well have a user called 'user'."""
@@ -119,7 +150,12 @@ class ColumnFinder:
         return any(hits and role in roles and roles[role] not in hits for role, hits in self._matches(header).items())
 
     def in_header(self, header: Sequence[str], where: str) -> Roles:
+        names = [_plain(name) for name in header]
         if self.positions:
+            # A list of words such as user,item,weight may be meant as the header's own names, in any order.
+            words = [_plain(word) for word in self._words]
+            if {"weight", "event"} & set(words) and all(words) and set(words) <= set(names):
+                return self._needed({role: names.index(words[n]) for role, n in self.positions.items()}, where)
             return self.by_position(len(header), where)
         matches = self._matches(header)
         listing = ", ".join(name.strip() for name in header)[:300]
@@ -135,9 +171,11 @@ class ColumnFinder:
                 raise InputError(f"{where}: there is no column '{self.names[role]}'. The columns are: {listing}.")
         roles = {role: hits[0] for role, hits in matches.items() if hits}
         if missing := [role for role in self.need.roles if role not in roles]:
-            ranking = " For clicks or purchases, use --loss softmax." if missing == ["rating"] else ""
+            ranking = " For clicks or purchases, use --goal lists." if missing == ["rating"] else ""
             raise InputError(f"{where}: no {' or '.join(missing)} column among: {listing}. {advice}{ranking}")
-        return roles
+        if "weight" in names and names.index("weight") not in roles.values() and not self.names_weights:
+            roles[HEADER_WEIGHT] = names.index("weight")
+        return self._needed(roles, where)
 
     def by_position(self, width: int, where: str) -> Roles:
         if self.names:
@@ -147,7 +185,14 @@ class ColumnFinder:
         if width < len(self.need.roles):
             raise InputError(
                 f"{where}: field {width + 1} ({ROLES[width]}) is missing. Check --sep and --columns"
-                + ("; for clicks or purchases, use --loss softmax." if width == 2 else ".")
+                + ("; for clicks or purchases, use --goal lists." if width == 2 else ".")
             )
-        roles = self.positions or {role: n for n, role in enumerate(ROLES[:width])}
-        return {role: n for role, n in roles.items() if self.need is not Need.PAIRS or role in ROLES[:2]}
+        usual = "user", "item", "event" if self.events else "rating", "timestamp"
+        return self._needed(self.positions or {role: n for n, role in enumerate(usual[:width])}, where)
+
+    def _needed(self, roles: Roles, where: str) -> Roles:
+        if self.need is Need.PAIRS:
+            return {role: roles[role] for role in ROLES[:2]}
+        if self.events and "event" not in roles:
+            raise InputError(f"{where}: --weights needs a column of event names. Name it, as in --columns event=NAME.")
+        return roles

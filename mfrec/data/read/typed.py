@@ -3,7 +3,7 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -32,14 +32,14 @@ def _objects(chunk: Chunk) -> Iterator[tuple[int, dict[str, Any]]]:
 def json_keys(chunk: Chunk, columns: ColumnFinder) -> dict[str, str]:
     """The key of each role, from the first objects."""
     keys = list({key: None for _, value in islice(_objects(chunk), 100) for key in value})
-    return {role: keys[n] for role, n in columns.in_header(keys, chunk.name).items()}
+    return {role: keys[n] for role, n in columns.wanted(columns.in_header(keys, chunk.name), True).items()}
 
 
-def parse_json(chunk: Chunk, keys: dict[str, str]) -> Batch:
+def parse_json(chunk: Chunk, keys: dict[str, str], events: Mapping[str, float]) -> Batch:
     from pyarrow import json as arrow_json
 
     first = next(_objects(chunk), (0, {}))[1]
-    numbers = {"user": pa.int64(), "item": pa.int64(), "rating": pa.float64(), "timestamp": pa.float64()}
+    numbers = {role: pa.int64() if role in ("user", "item", "event") else pa.float64() for role in keys}
     schema = pa.schema({k: pa.string() if isinstance(first.get(k), str) else numbers[r] for r, k in keys.items()})
     data = chunk.text.encode()
     try:
@@ -53,7 +53,9 @@ def parse_json(chunk: Chunk, keys: dict[str, str]) -> Batch:
         objects = [value for _, value in _objects(chunk)]
         columns = {role: [value.get(key) for value in objects] for role, key in keys.items()}
     return parse_batch(
-        columns, lambda bad: f"{chunk.where(next(islice(_objects(chunk), bad.row, None))[0])}, field '{keys[bad.role]}'"
+        columns,
+        lambda bad: f"{chunk.where(next(islice(_objects(chunk), bad.row, None))[0])}, field '{keys[bad.role]}'",
+        events,
     )
 
 
@@ -62,12 +64,13 @@ def read_parquet(stream: Any, name: str, columns: ColumnFinder) -> Iterator[Batc
 
     file = parquet.ParquetFile(stream)
     header = file.schema_arrow.names
-    keys = {role: header[n] for role, n in columns.in_header(header, name).items()}
+    keys = {role: header[n] for role, n in columns.wanted(columns.in_header(header, name), True).items()}
     start = 1
     for rows in file.iter_batches(1 << 20, columns=list(keys.values())):
         yield parse_batch(
             {role: rows[key] for role, key in keys.items()},
             lambda bad: f"{name}, row {start + bad.row}, column '{keys[bad.role]}'",  # noqa: B023
+            columns.events,
         )
         start += rows.num_rows
 

@@ -1,6 +1,7 @@
-"""Turning a column into ratings or into timestamps."""
+"""Turning a column into ratings, weights or timestamps."""
 
 import contextlib
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mfrec.data.hold.ids import BadValue, as_column, first_true, to_numpy
+from mfrec.data.hold.ids import BadValue, as_column, encode, first_true, to_numpy
 from mfrec.errors import InputError
 
 MAX_RATING = 1e18  # its square still fits float32
@@ -52,7 +53,7 @@ def _numbers(column: pa.Array, role: str) -> np.ndarray:
             numbers = to_numpy(column.cast(pa.float64(), safe=False), np.float64)
         except pa.ArrowException:
             raise InputError(f"The {role}s are of type {column.type}, not numbers.") from None
-    limit = MAX_RATING if role == "rating" else 1e30
+    limit = 1e30 if role == "timestamp" else MAX_RATING
     if len(numbers) and not -limit <= numbers.min() <= numbers.max() <= limit:
         row = np.flatnonzero(~(np.abs(numbers) <= limit))[0]
         raise BadValue(role, row, f"is {numbers[row]}, not a finite number within ±{limit:g}")
@@ -61,6 +62,25 @@ def _numbers(column: pa.Array, role: str) -> np.ndarray:
 
 def parse_ratings(values: Any) -> np.ndarray:
     return _numbers(as_column(values, "rating"), "rating").astype(np.float32, copy=False)
+
+
+def parse_weights(values: Any, role: str) -> np.ndarray:
+    weights = _numbers(as_column(values, role), role).astype(np.float32, copy=False)
+    if (negative := np.flatnonzero(weights < 0)).size:
+        raise BadValue(role, negative[0], f"is {weights[negative[0]]:g}, but a weight cannot be negative")
+    return weights
+
+
+def parse_events(values: Any, weights: Mapping[str, float]) -> np.ndarray:
+    """The weight of each event, whose name may be padded and in any letter case."""
+    codes, names = encode(values, "event")
+    found = np.array([weights.get(name.strip().lower(), np.nan) for name in names.to_pylist()], np.float32)
+    if (unknown := np.flatnonzero(np.isnan(found)[codes])).size:
+        name = names[codes[unknown[0]]].as_py()
+        raise BadValue(
+            "event", unknown[0], f"is {name!r:.40}, which --weights lacks; a weight of 0 makes it count for nothing"
+        )
+    return found[codes]
 
 
 def parse_times(values: Any) -> np.ndarray:

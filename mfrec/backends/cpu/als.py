@@ -1,0 +1,149 @@
+"""Half a sweep of weighted ALS: fitting every row of one side to the fixed rows of the other.
+
+The loss is the sum over all pairs of score^2, plus the sum over the events of w * (1 - score)^2, plus the penalties.
+With G = Q'Q, a row p therefore solves
+
+    (G + sum of w * q q' + penalty * I) p = sum of w * q
+
+over its own events. Both tables are first rotated so that G is diagonal, which changes no score. Multiplying by G then
+costs k and not k^2, and G is also a good preconditioner, so that two steps of conjugate gradients are enough.
+
+Rows are independent, and the work is cut in the same way for any number of threads, so results are always repeatable.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from mfrec.backends.cpu import simd
+from mfrec.backends.cpu.simd import LANES
+from mfrec.data.hold.sparse import Sparse
+from mfrec.runtime.jit import helper, kernel
+from mfrec.runtime.threads import cut, parallel, single_blas
+
+f32 = np.float32
+Array = np.ndarray
+_TASK = 1 << 22  # events * factors in a thread's task, or rows * factors^2 / 16 in a matrix product
+
+
+@helper
+def _event(events: Sparse, n: int, stop: int, width: int) -> tuple[int, f32]:
+    """The offset of an event's row in the other table, and its weight, which is 0 beyond `stop`."""
+    place = np.uint64(min(n, stop - 1))
+    return events.indices[place] * width, events.weights[place] if n < stop else f32(0)
+
+
+@helper
+def _add_gradients(events: Sparse, row: int, other: Array, vector: Array, target: f32, result: Array) -> f32:
+    """result += sum of w * (q . vector - target) * q over a row's events. Returns the sum of w * (that error)^2.
+
+    Four events go together, so that their sums overlap in time, and they share the loads of `vector` and `result`.
+    """
+    width, stop, loss = len(vector), events.starts[row + 1], f32(0)
+    for n in range(events.starts[row], stop, 4):
+        (a, wa), (b, wb) = _event(events, n, stop, width), _event(events, n + 1, stop, width)
+        (c, wc), (d, wd) = _event(events, n + 2, stop, width), _event(events, n + 3, stop, width)
+        sa = sb = sc = sd = simd.zeros(LANES)
+        for k in range(0, width, LANES):
+            x = simd.load(vector, k, LANES)
+            sa, sb = sa + x * simd.load(other, a + k, LANES), sb + x * simd.load(other, b + k, LANES)
+            sc, sd = sc + x * simd.load(other, c + k, LANES), sd + x * simd.load(other, d + k, LANES)
+        ea, eb, ec, ed = (
+            simd.total(sa) - target,
+            simd.total(sb) - target,
+            simd.total(sc) - target,
+            simd.total(sd) - target,
+        )
+        wa, wb, wc, wd = wa * ea, wb * eb, wc * ec, wd * ed
+        loss += wa * ea + wb * eb + wc * ec + wd * ed
+        for k in range(0, width, LANES):
+            x = simd.load(result, k, LANES) + wa * simd.load(other, a + k, LANES) + wb * simd.load(other, b + k, LANES)
+            simd.store(result, k, x + wc * simd.load(other, c + k, LANES) + wd * simd.load(other, d + k, LANES))
+    return loss
+
+
+@helper
+def _dot(a: Array, b: Array) -> f32:
+    products = simd.zeros(LANES)
+    for k in range(0, len(a), LANES):
+        products = products + simd.load(a, k, LANES) * simd.load(b, k, LANES)
+    return simd.total(products)
+
+
+@kernel
+def _solve_rows(
+    own: Array, other: Array, events: Sparse, penalties: Array, spectrum: Array, shares: Array, steps: int, room: Any
+) -> float:
+    """Take `steps` steps of preconditioned conjugate gradients on each row of `own`. Returns their loss before that.
+
+    `other` is flat, `spectrum` is G's diagonal, and `shares` has each of the other rows' share of G's trace. The
+    preconditioner takes a row's events to be spread over the directions as all rows are.
+    """
+    gradient, scaled, direction, product = room
+    loss, mode = 0.0, simd.flush_denormals()
+    for row in range(len(own)):
+        p, penalty, spread = own[row], penalties[row], f32(1)
+        for n in range(events.starts[row], events.starts[row + 1]):
+            spread += events.weights[np.uint64(n)] * shares[np.uint32(events.indices[np.uint64(n)])]
+        for k in range(len(p)):
+            gradient[k], direction[k] = (spectrum[k] + penalty) * p[k], 0
+        loss += _dot(gradient, p) - penalty * _dot(p, p)
+        loss += _add_gradients(events, row, other, p, f32(1), gradient)
+        previous = f32(1)
+        for _ in range(steps):
+            for k in range(len(p)):
+                scaled[k] = gradient[k] / (spread * spectrum[k] + penalty)
+            size = _dot(gradient, scaled)
+            if size < f32(1e-20):
+                break
+            for k in range(len(p)):
+                direction[k] = size / previous * direction[k] - scaled[k]
+                product[k] = (spectrum[k] + penalty) * direction[k]
+            _add_gradients(events, row, other, direction, f32(0), product)
+            step, previous = size / _dot(direction, product), size
+            for k in range(len(p)):
+                p[k] += step * direction[k]
+                gradient[k] += step * product[k]
+    simd.restore_denormals(mode)
+    return loss
+
+
+def _row_tiles(table: Array) -> list[slice]:
+    return cut(len(table), max(256, 16 * _TASK // table.shape[1] ** 2))
+
+
+def rotate(table: Array, rotation: Array, threads: int) -> None:
+    def rotate_tile(rows: slice) -> None:
+        table[rows] = table[rows] @ rotation
+
+    with single_blas():
+        parallel(rotate_tile, _row_tiles(table), threads)
+
+
+def eigenbasis(table: Array, factors: int, threads: int) -> tuple[Array, Array]:
+    """The eigenvalues of table' table, and the rotation that makes it diagonal. The padding after `factors` stays."""
+    spectrum, rotation = np.zeros(table.shape[1], f32), np.eye(table.shape[1], dtype=f32)
+    tiles = cut(len(table), max(1024, len(table) // 64))
+    with single_blas():
+        gram = sum(parallel(lambda rows: table[rows].T @ table[rows], tiles, threads), np.zeros_like(rotation))
+        values, rotation[:factors, :factors] = np.linalg.eigh(gram[:factors, :factors])
+    spectrum[:factors] = values.clip(min=0)
+    return spectrum, rotation
+
+
+def solve_rows(
+    own: Array, other: Array, spectrum: Array, events: Sparse, penalties: Array, steps: int, threads: int
+) -> float:
+    """Improve `own` in place. Both tables must be in `other`'s eigenbasis. Returns the loss before, less penalties."""
+    shares = np.einsum("nk,nk->n", other, other) / max(spectrum.sum(), f32(1e-30))
+    penalties = np.maximum(penalties, 1e-6, dtype=f32)
+    cost = events.starts + 4 * np.arange(len(own) + 1)  # a row costs about as much as four events
+    edges = np.unique(np.r_[np.searchsorted(cost, np.arange(0, cost[-1], _TASK // own.shape[1])), len(own)]).tolist()
+
+    def solve(span: tuple[int, int]) -> float:
+        rows, room = slice(*span), tuple(np.empty((4, own.shape[1]), f32))
+        part = events._replace(starts=events.starts[rows.start : rows.stop + 1])
+        return _solve_rows(own[rows], other.reshape(-1), part, penalties[rows], spectrum, shares, steps, room)
+
+    return sum(parallel(solve, list(pairwise(edges)), threads))

@@ -1,0 +1,35 @@
+"""Weighted events by row, as in a CSR matrix."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mfrec.runtime.jit import kernel
+
+Array = np.ndarray
+
+
+@kernel
+def _scatter(
+    rows: Array, indices: Array, weights: Array, cursors: Array, new_indices: Array, new_weights: Array
+) -> None:
+    for n in range(len(rows)):
+        row = np.uint32(rows[n])
+        place = np.uint64(cursors[row])
+        new_indices[place], new_weights[place] = indices[n], weights[n]
+        cursors[row] += 1
+
+
+class Sparse(NamedTuple):
+    """Row r has the events from starts[r] to starts[r + 1]."""
+
+    starts: Array  # int64
+    indices: Array  # int32: the other side's rows
+    weights: Array  # float32
+
+    @classmethod
+    def from_pairs(cls, rows: Array, indices: Array, weights: Array, counts: Array) -> "Sparse":
+        """`counts` has the number of events of each row. A row's events keep their order."""
+        result = cls(np.r_[0, np.cumsum(counts)], np.empty(len(rows), np.int32), np.empty(len(rows), np.float32))
+        _scatter(rows, indices, weights, result.starts[:-1].copy(), result.indices, result.weights)
+        return result

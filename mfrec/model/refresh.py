@@ -1,0 +1,81 @@
+"""Adding events to a model of lists. Nothing is trained: known items stay as they are, and the rest is folded in."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mfrec.config import Config
+from mfrec.data.hold.record import Columns
+from mfrec.data.hold.store import Store
+from mfrec.errors import InputError
+from mfrec.model.addition import Addition
+from mfrec.model.foldin import loss_weights, solve_rows, solve_users
+from mfrec.model.weights import Seen, Side, Weights
+from mfrec.objectives.fitting import Fixed
+
+
+def refresh(old: Weights, config: Config, ratings: Store) -> Weights:
+    """The users of these events are fitted again, new items are fitted to their users, and popularity moves on."""
+    if old.seen is None or old.trend is None:
+        raise InputError("A model of lists that was trained with --no-keep-seen cannot be updated. Train it anew.")
+    addition = Addition(old, ratings)
+    coo, unseen = addition.ratings, ~old.seen.holds(*addition.pairs())
+    new = coo.columns if coo.columns.time is not None else replace(coo.columns, time=np.full(len(coo), old.trend.now))
+    weights = addition.merged((_grown(addition, 0, unseen), _grown(addition, 1, unseen)), old.seen, unseen)
+    indices = weights.indices(coo)
+    new = replace(new, user=indices[0][new.user], item=indices[1][new.item], weight=loss_weights(old, config, coo))
+    trend = old.trend.plus(new, new.weight / np.float32(config.confidence), len(weights.items.ids))
+    weights = weights._replace(items=weights.items._replace(biases=trend.biases(config.trend or 0)), trend=trend)
+
+    users, events = _with_old_events(new, old.seen, config.confidence)
+    weights.users.factors[users] = solve_users(weights, config, events, len(users))[:, :-1]
+    if len(first := new[new.item >= len(old.items.ids)]):
+        count = len(weights.items.ids) - len(old.items.ids)
+        swapped = replace(first, user=first.item - len(old.items.ids), item=first.user)[np.argsort(first.item)]
+        fixed = Fixed(weights.users.factors, weights.users.biases)
+        weights.items.factors[-count:] = solve_rows(fixed, config, swapped, count)[:, :-1]
+        weights.users.factors[users] = solve_users(weights, config, events, len(users))[:, :-1]
+    return weights._replace(seen=weights.seen and _in_order(weights.seen, users, events))
+
+
+def _grown(addition: Addition, side: int, unseen: np.ndarray) -> Side:
+    """The rows that the events touch, with their new counts. A new row starts at zero."""
+    coo, old = addition.ratings, (addition.weights.users, addition.weights.items)[side]
+    rows = (coo.user, coo.item)[side]
+    present = np.unique(rows)
+    known = addition.known[side][present]
+    exists = known < len(old.ids)
+    counts = (
+        old.counts.take(known, mode="clip") * exists + np.bincount(rows[unseen], minlength=len(coo.ids[side]))[present]
+    )
+    factors = old.factors.take(known, 0, mode="clip") * exists[:, None]
+    return Side(coo.ids[side].take(present), factors, np.zeros(len(present), np.float32), counts)
+
+
+def _with_old_events(new: Columns, seen: Seen, confidence: float) -> tuple[np.ndarray, Columns]:
+    """The users of the new events, and all their events, with each user's position among those as its index.
+
+    Of an old event a model knows only its place in the user's order. So it gets the mean strength, and a time just
+    before the user's new events.
+    """
+    users, position = np.unique(new.user, return_inverse=True)
+    lists = seen.of(users.clip(max=len(seen.starts) - 1))
+    owner = np.repeat(np.arange(len(users)), np.diff(lists.starts))
+    first_new = np.full(len(users), np.inf)
+    np.minimum.at(first_new, position, new.time)
+    ticks_back = lists.starts[1:][owner] - np.arange(len(owner))
+    time = first_new[owner] - ticks_back * np.spacing(np.abs(first_new[owner]) + 1)
+    ones = np.ones(len(owner), np.float32)
+    old = Columns(owner, lists.items, ones, confidence * ones, time)
+    repeated = Seen.from_pairs(position, new.item, len(users)).holds(owner, lists.items)
+    return users, Columns.concatenate([old[~repeated], replace(new, user=position)])
+
+
+def _in_order(seen: Seen, users: np.ndarray, events: Columns) -> Seen:
+    """With these users' items oldest first, as the next update needs them. `seen` is overwritten."""
+    events = events[np.lexsort((events.time, events.user))]
+    counts = np.bincount(events.user)
+    seen.items[np.repeat(seen.starts[users] - (np.cumsum(counts) - counts), counts) + np.arange(len(events))] = (
+        events.item
+    )
+    return seen

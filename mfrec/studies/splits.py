@@ -1,0 +1,62 @@
+"""Writing splits to files, so that other tools can be measured on the same ones."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mfrec.config import DEFAULT_HOLDOUT, Config, Reading, Run, Study, sort_settings
+from mfrec.data.disk.writers import write_tables
+from mfrec.data.hold.coo import Coo, in_memory
+from mfrec.data.ratings import need_to_train, open_store
+from mfrec.errors import InputError
+from mfrec.runtime.files import Paths, as_list
+from mfrec.studies.folds import check_folds, folds_of
+
+
+def _tables(part: Coo, whole: Coo) -> Iterator[pa.Table]:
+    """With the headers that read back as the same columns."""
+    values = (
+        "rating"
+        if not whole.origin.unrated
+        else "count"
+        if whole.summary.high > 1 or "weight" in whole.optional
+        else ""
+    )
+    times = whole.columns.time
+    time_type = (
+        np.int64 if times is not None and (times == times.round()).all() and np.abs(times).max() < 2**63 else float
+    )
+    for batch in part.batches(part.optional):
+        columns = {"user": part.ids[0].column(batch.user), "item": part.ids[1].column(batch.item)}
+        columns |= {values: batch.value} if values else {}
+        columns |= {} if batch.time is None else {"timestamp": batch.time.astype(time_type)}
+        yield pa.table(columns | ({} if batch.weight is None else {"weight": batch.weight}))
+
+
+def write_splits(ratings: Paths, folder: str, settings: dict[str, Any]) -> list[tuple[int, int]]:
+    """Returns the sizes of each split's two parts."""
+    run, study, config, reading = sort_settings(settings, Run, Study, Config, Reading)
+    folders = [Path(folder, f"fold-{n + 1}") for n in range(study.folds)] if study.folds else [Path(folder)]
+    if study.folds:
+        check_folds(run)
+    targets = [own / name for own in folders for name in ("train.csv", "test.csv")]
+    for source in as_list(ratings):
+        if any(target.resolve().is_relative_to(Path(source).resolve()) for target in targets):
+            raise InputError(f"Writing to {folder} would change the input {source}. Write to another folder.")
+    coo = in_memory(open_store(ratings, reading, need_to_train(settings), extras=True))
+    by = run.split_for(Config(goal="lists") if coo.origin.unrated else config, "time" in coo.optional)
+    share = DEFAULT_HOLDOUT if run.holdout is None else run.holdout
+    splits = folds_of(coo, study.folds, run, config.seed) if study.folds else [coo.split(share, config.seed, by)]
+    sizes = []
+    for own, (train, test) in zip(folders, splits, strict=True):
+        try:
+            own.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot write to {own}: {error.strerror}.") from None
+        write_tables(own / "train.csv", _tables(train, coo))
+        write_tables(own / "test.csv", _tables(test, coo))
+        sizes.append((len(train), len(test)))
+    return sizes

@@ -1,0 +1,31 @@
+"""Noticing data that does not suit the goal."""
+
+from typing import Any
+
+from mfrec.config import Config, Reading
+from mfrec.data.hold.store import Store
+from mfrec.errors import warn
+
+_ADVICE = "A model of ratings makes poor lists from such data: use --goal lists, or silence this with --goal ratings."
+
+
+def with_goal(ratings: Store, settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings with a goal, if they have neither that nor a loss. Only data without any values changes it."""
+    if settings.get("goal") is not None or settings.get("loss") is not None:
+        return settings
+    if ratings.origin.unrated:
+        warn("There is no rating column, so the goal is lists. If some column holds ratings, name it with --columns.")
+        return settings | {"goal": "lists"}
+    summary = ratings.summary
+    if summary.low == summary.high and len(ratings) > 1:
+        warn(f"Every rating is {summary.low:g}, as with clicks. {_ADVICE}")
+    elif summary.low >= 0 and summary.high >= 10 * max(summary.mean, 1):
+        warn(f"The ratings look like counts: they average {summary.mean:.3g}, but reach {summary.high:g}. {_ADVICE}")
+    return settings | {"goal": "ratings"}
+
+
+def warn_of_idle_weights(ratings: Store, config: Config, reading: Reading) -> None:
+    if config.goal == "lists" and ratings.origin.why_no_weights:
+        warn(f"The column 'weight' is not used. {ratings.origin.why_no_weights}")
+    if config.goal != "lists" and reading.weights and not ratings.origin.named_weights:
+        warn("--weights has no effect here. Use --goal lists, or name the column of events with --columns event=NAME.")
