@@ -18,7 +18,12 @@ class Reference:
     """Tables in float64. A row that is not in fp32 is rounded to the nearest fp16 whenever it is stored."""
 
     def __init__(self, state, job, terms=squared):
-        self.job, self.terms = job, terms
+        self.job, self.terms, self.weights = job, terms, {}
+        if job.weighted:
+            given = job.ratings.columns
+            self.weights = dict(
+                zip(zip(given.user, given.item, strict=True), given.weight / given.weight.mean(), strict=True)
+            )
         self.factors = [rows.factors.astype(np.float64) for rows in state]
         self.state = [np.rec.fromarrays([getattr(rows, name) for name in ROW.names], ROW) for rows in state]
         self.in_fp32 = [rows.in_fp32.copy() for rows in state]
@@ -41,8 +46,8 @@ class Reference:
             p, q = self.factors[0][u].copy(), self.factors[1][i].copy()
             rows = self.state[0][u], self.state[1][i]
             term, error = self.terms((rating - scale.mean) / scale.unit, rows[0]["bias"] + rows[1]["bias"] + p @ q)
-            loss += term
-            error = np.clip(error, -limit, limit)
+            loss += self.weights.get((u, i), 1) * term
+            error = np.clip(self.weights.get((u, i), 1) * error, -limit, limit)
             steps = [epoch.lr / np.sqrt(1 + epoch.decay * float(row["updates_per_epoch"])) for row in rows]
             for side, index, own, other in ((0, u, p, q), (1, i, q, p)):
                 row, gradient = rows[side], error * other - rows[side]["reg"] * own

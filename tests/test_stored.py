@@ -1,6 +1,7 @@
 """Files that releases have written. They are never made anew: a new format version adds a folder."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -42,7 +43,9 @@ def test_a_model_answers_as_it_did(path):
 @stored("checkpoint-*.safetensors")
 def test_a_checkpoint_goes_on_to_the_same_end(path, tmp_path):
     then = expected(path)
-    model = mfrec.train(RATINGS, checkpoint=shutil.copy(path, tmp_path), resume=True, **then["settings"])
+    model = mfrec.train(
+        STORED / then.get("ratings", RATINGS), checkpoint=shutil.copy(path, tmp_path), resume=True, **then["settings"]
+    )
     assert model.history[:2] == then["history"]
     np.testing.assert_allclose(model.predict("u1", ["i0", "Amélie", "new"]), then["predictions"], rtol=2e-3)
 
@@ -57,4 +60,18 @@ def test_a_prepared_folder_holds_its_ratings(path):
 
 @stored("interface-*.txt")
 def test_whatever_a_release_offered_is_still_there(path):
-    assert sorted(set(path.read_text().splitlines()) - interface()) == []
+    now = interface()
+    # None stands for a setting's default, so a parameter whose default has become None is called as before.
+    gone = {line for line in path.read_text().splitlines() if not {line, re.sub("=.* at ", "=None at ", line)} & now}
+    assert sorted(gone) == []
+
+
+def test_weights_and_times_are_still_read_from_a_prepared_folder_and_a_model():
+    settings = {"goal": "lists", "factors": 8, "reg": 0.5, "half_life": "2d"}
+    from_text, prepared = (mfrec.train(STORED / name, **settings) for name in ("events.csv", "prepared-2"))
+    model = mfrec.load(STORED / "model-2-lists.safetensors")
+    for other in (prepared, model):
+        assert dict(other.recommend("nobody")) == pytest.approx(dict(from_text.recommend("nobody")), rel=1e-4)
+    visitor = mfrec.Ratings.from_arrays(["new"] * 2, ["i0", "Amélie"], [1, 5], [1.7e9, 1.8e9], weights=[1, 3])
+    then = expected(STORED / "model-2-lists.safetensors")["folded in"]
+    assert dict(model.fold_in(visitor).recommend("new")) == pytest.approx(then, rel=1e-4)

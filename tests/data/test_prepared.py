@@ -74,7 +74,7 @@ def test_every_command_takes_the_folder(cli, folder):
     assert cli("train", folder, *small, "--loss", "softmax", "--json").json["ndcg"] > 0
     assert len(cli("train", folder, *small, "--folds", 2, "--json").json["folds"]) == 2
     assert cli("tune", folder, *small, "--budget", 0, "--json").json["trials"] == 1
-    assert "keeps none" in cli("train", folder, "--split", "time", status=2).err
+    assert "needs timestamps" in cli("train", folder, "--split", "time", status=2).err
 
 
 def test_only_prepared_ratings_are_ever_replaced_and_only_by_whole_ones(cli, folder, write):

@@ -138,7 +138,7 @@ def test_several_files_a_folder_and_standard_input(write, tmp_path):
         ("a;x;1,5\nb;y;1.234\n", "line 2.*fraction or thousands"),
         ("who,what,how\na,x,4\n", "header.*--columns"),
         ("user,movie_id,book_id,rating\na,x,y,4\n", "both 'movie_id' and 'book_id'"),
-        ("user,item\na,x\n", "no rating column"),
+        ("user,rating\na,1\n", "no item column"),
         ((",".join(["1.5"] * 101) + "\n") * 3, "101 columns and no header is a matrix"),
         ("%%MatrixMarket matrix coordinate real general\n2 2 9\n1 1 5\n", r"fewer entries \(1\) than declared \(9\)"),
         ("%%MatrixMarket matrix coordinate real symmetric\n2 2 1\n1 1 5\n", "general"),
