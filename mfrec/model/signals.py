@@ -7,10 +7,12 @@ import numpy as np
 
 from mfrec.config import parse_duration
 from mfrec.data.hold.record import Columns
+from mfrec.runtime.threads import cut
 
 EVENTS_PER_HALVING = 4  # in a user's recent taste, an event counts half as much as one that is this many newer
 USUAL_NEWEST_SHARE = 0.04  # the usual half-life is the time in which this newest share of all events took place
 LEAST_TREND = 1e-4  # so that popularity still orders the items for a user whose factors say nothing
+TILE = 1 << 17  # events that are worked on at a time, so that temporary arrays stay in the cache
 _SAMPLE = 1 << 18  # values that are enough for a median or a quantile
 
 
@@ -35,14 +37,18 @@ class Strength(NamedTuple):
         low, mean = float(events.value.min()), float(events.value.mean(dtype=np.float64))
         # On a scale that reaches 0 or below, the lowest value gets a quarter of the mean's amount.
         plain = cls(0.0 if low > 0 else low - ((mean - low) / 3 or 1), 1.0, False)
-        amounts = plain.of(events)
-        positive = _sample(amounts[amounts > 0])
-        unscaled = cls(plain.zero, float(np.median(positive)) if len(positive) else 1.0, damped)
-        return unscaled._replace(mean=float(unscaled.of(events).mean(dtype=np.float64)) or 1.0)
+        sample = events[:: len(events) // _SAMPLE + 1]
+        amounts = plain.of(sample)
+        unscaled = cls(plain.zero, float(np.median(amounts[amounts > 0])) if amounts.any() else 1.0, damped)
+        total = sum(float(unscaled.of(events[rows]).sum(dtype=np.float64)) for rows in cut(len(events), TILE))
+        return unscaled._replace(mean=total / len(events) or 1.0)
 
     def of(self, events: Columns) -> np.ndarray:
-        amounts = (events.value - np.float32(self.zero)).clip(min=0) / np.float32(self.typical)
-        return self.of_amounts(amounts if events.weight is None else amounts * events.weight)
+        strengths = np.empty(len(events), np.float32)
+        for rows in cut(len(events), TILE):
+            amounts = (events.value[rows] - np.float32(self.zero)).clip(min=0) / np.float32(self.typical)
+            strengths[rows] = self.of_amounts(amounts if events.weight is None else amounts * events.weight[rows])
+        return strengths
 
     def of_amounts(self, amounts: np.ndarray) -> np.ndarray:
         return (np.log1p(amounts) if self.damped else amounts) / np.float32(self.mean)
@@ -94,22 +100,16 @@ class Trend(NamedTuple):
         """With these events too, for `items` items in all. Events without times take place now."""
         timed = self.timed and events.time is not None
         now = max(self.now, present(events.time)) if timed else self.now
-        ages = (now - events.time).clip(min=0) if timed else np.zeros(len(events))
-        # The floor orders the items that nobody has had lately by their plain counts.
-        fresh = np.bincount(events.item, strengths * np.exp2(-ages / self.half_life) + 1e-7, items)
-        fresh[: len(self.popularity)] += self.popularity * 2 ** ((self.now - now) / self.half_life)
+        fresh, strengths = np.zeros(items), np.broadcast_to(strengths, len(events))
+        fresh[: len(self.popularity)] = self.popularity * 2 ** ((self.now - now) / self.half_life)
+        for rows in cut(len(events), max(TILE, items)):
+            left = np.exp2((events.time[rows] - now).clip(-60 * self.half_life, 0) / self.half_life) if timed else 1
+            # The floor orders the items that nobody has had lately by their plain counts.
+            fresh += np.bincount(events.item[rows], strengths[rows] * left + 1e-7, items)
         return self._replace(popularity=fresh.astype(np.float32), now=now)
 
     def biases(self, trend: float) -> np.ndarray:
         return self.popularity * np.float32(max(trend, LEAST_TREND) / self.popularity.max())
-
-
-def oldest_first(events: Columns, counts: np.ndarray) -> np.ndarray:
-    """The positions of the events by user, and by time within each user. `counts` has each user's number of them."""
-    from mfrec.data.hold.sparse import Sparse
-
-    by_time = np.argsort(events.time).astype(np.int32)
-    return Sparse.from_pairs(events.user[by_time], by_time, events.value, counts).indices
 
 
 def freshness(user: np.ndarray, time: np.ndarray, half_life: float) -> np.ndarray:

@@ -66,6 +66,12 @@ def cut(count: int, most: int) -> list[slice]:
     return [slice(*edges) for edges in pairwise(count * n // pieces for n in range(pieces + 1))] if count else []
 
 
+def cut_by_cost(starts: Any, most: int) -> list[slice]:
+    """Slices of rows that each cost about `most`. Row r costs starts[r + 1] - starts[r], in a NumPy array."""
+    edges = starts.searchsorted(range(0, int(starts[-1]), most)).tolist()
+    return [slice(*own) for own in pairwise(dict.fromkeys([0, *edges, len(starts) - 1]))]
+
+
 def share_out(count: int, takers: int) -> list[range]:
     """One run of range(count) for each taker, as equal as can be."""
     return [range(count * n // takers, count * (n + 1) // takers) for n in range(takers)]

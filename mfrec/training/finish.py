@@ -11,7 +11,7 @@ from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.store import Store
 from mfrec.data.hold.tally import append_by_user
 from mfrec.errors import MfrecError
-from mfrec.model.signals import Trend, half_life_in_ticks, half_life_of_newest, present
+from mfrec.model.signals import TILE, Trend, half_life_in_ticks, half_life_of_newest, present
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.objectives.fitting import with_recent_taste
 from mfrec.runtime.threads import cut
@@ -73,7 +73,10 @@ def _seen(ratings: Store, signals: Signals | None) -> Seen:
     starts = np.append(cursors[user_counts > 0], len(ratings))
     items = (_disk_array if ratings.on_disk else np.empty)(len(ratings), np.int32)
     item_index = (np.cumsum(item_counts > 0) - 1).astype(np.int32)
-    timed = signals and "time" in ratings.optional
-    for batch in [signals.events.columns.only(())[signals.oldest_first]] if signals and timed else ratings.batches():
+    if signals and "time" in ratings.optional:
+        for rows in cut(len(items), TILE):
+            items[rows] = item_index[signals.events.item[signals.oldest_first[rows]]]
+        return Seen(starts, items)
+    for batch in ratings.batches():
         append_by_user(batch.user, batch.item, cursors, item_index, items)
     return Seen(starts, items)

@@ -11,8 +11,10 @@ import numpy as np
 
 from mfrec.config import Config
 from mfrec.data.hold.coo import Coo
-from mfrec.model.signals import Strength, Trend, freshness, oldest_first
-from mfrec.runtime.threads import cut, parallel
+from mfrec.data.hold.sparse import Sparse
+from mfrec.model.signals import TILE, Strength, Trend, freshness
+from mfrec.model.weights import Seen
+from mfrec.runtime.threads import cut_by_cost, parallel
 
 _NEGLIGIBLE = 1e-3  # an event that is less fresh is left out of the recent taste
 
@@ -20,18 +22,36 @@ _NEGLIGIBLE = 1e-3  # an event that is less fresh is left out of the recent tast
 class Signals:
     def __init__(self, events: Coo, config: Config) -> None:
         self.events, self.strength = events, Strength.fit(events.columns, config.damping)
-        self._confidence = np.float32(config.confidence)
-        self.confidences = self._confidence * self.strength.of(events.columns)
+        self._confidence, self._threads = np.float32(config.confidence), config.threads
+        self.confidences = self.strength.of(events.columns)
+        self.confidences *= self._confidence
+
+    @functools.cached_property
+    def _starts(self) -> np.ndarray:
+        """Of each user's events in `oldest_first`, the spare row's included."""
+        return np.r_[0, np.cumsum(self.events.summary.counts[0]), len(self.events)]
 
     @functools.cached_property
     def oldest_first(self) -> np.ndarray:
-        return oldest_first(self.events.columns, self.events.summary.counts[0])
+        """The positions of the events, by user and by time within each user."""
+        events, starts = self.events.columns, self._starts
+        order = Sparse.from_pairs(
+            events.user, np.arange(len(events), dtype=np.int32), events.value[:0], np.diff(starts)
+        ).indices
+
+        def sort(users: slice) -> None:
+            part = order[starts[users.start] : starts[users.stop]]
+            by_time = part[np.argsort(events.time[part])]
+            # A tile has fewer than 2**16 users, and NumPy sorts 16-bit keys in linear time.
+            part[:] = by_time[np.argsort((events.user[by_time] - users.start).astype(np.uint16), kind="stable")]
+
+        parallel(sort, cut_by_cost(starts + 4 * np.arange(len(starts)), TILE), self._threads)
+        return order
 
     def trend(self, half_life: str | None) -> Trend:
         """With an entry for the spare row."""
-        return Trend.of(
-            self.events.columns, self.confidences / self._confidence, len(self.events.ids[1]) + 1, half_life
-        )
+        trend = Trend.of(self.events.columns, self.confidences, len(self.events.ids[1]) + 1, half_life)
+        return trend._replace(popularity=trend.popularity / self._confidence)
 
     def recent_taste(self, items: np.ndarray, config: Config, half_life: float, users: np.ndarray) -> np.ndarray:
         """For these users: (Q'Q + penalty)^-1 times the sum of their items, each by its confidence and freshness.
@@ -40,20 +60,23 @@ class Signals:
         """
         from scipy import sparse
 
-        counts, events = np.append(self.events.summary.counts[0], 0), self.events.columns
-        wanted = np.zeros(len(counts), bool)
-        wanted[users] = True
-        order = self.oldest_first[np.repeat(wanted, counts)]
-        fresh = freshness(events.user[order], events.time[order], half_life) if len(order) else np.empty(0, np.float32)
-        order, fresh = order[fresh > _NEGLIGIBLE], fresh[fresh > _NEGLIGIBLE]
-        entries = fresh * self.confidences[order], (events.user[order], events.item[order])
-        matrix = sparse.csr_array(entries, (len(counts), len(items)))[users]
+        events, by_user, counts = (
+            self.events.columns,
+            Seen(self._starts, self.oldest_first),
+            np.diff(self._starts)[users],
+        )
         spectrum = np.einsum("nk,nk->k", items, items)
-        penalties = np.maximum(counts * config.penalties(counts), 1e-6).astype(np.float32)[users]
-        taste = np.empty((len(users), items.shape[1]), np.float32)
+        penalties = np.maximum(counts * config.penalties(counts), 1e-6).astype(np.float32)
+        taste = np.zeros((len(users), items.shape[1]), np.float32)
 
         def solve(rows: slice) -> None:
-            taste[rows] = matrix[rows] @ items / (spectrum + penalties[rows, None])
+            order, row = by_user.of(users[rows]).items, np.repeat(np.arange(len(counts[rows])), counts[rows])
+            if len(order):
+                fresh = freshness(row, events.time[order], half_life)
+                order, row, fresh = (own[fresh > _NEGLIGIBLE] for own in (order, row, fresh))
+                entries = fresh * self.confidences[order], (row, events.item[order])
+                sums = sparse.csr_array(entries, (len(counts[rows]), len(items))) @ items
+                taste[rows] = sums / (spectrum + penalties[rows, None])
 
-        parallel(solve, cut(len(users), 4096), config.threads)
+        parallel(solve, cut_by_cost(np.r_[0, np.cumsum(counts + 16)], TILE), self._threads)
         return taste

@@ -11,7 +11,6 @@ costs k and not k^2, and G is also a good preconditioner, so that two steps of c
 Rows are independent, and the work is cut in the same way for any number of threads, so results are always repeatable.
 """
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.simd import LANES
 from mfrec.data.hold.sparse import Sparse
 from mfrec.runtime.jit import helper, kernel
-from mfrec.runtime.threads import cut, parallel, single_blas
+from mfrec.runtime.threads import cut, cut_by_cost, parallel, single_blas
 
 f32 = np.float32
 Array = np.ndarray
@@ -44,8 +43,12 @@ def _add_gradients(events: Sparse, row: int, other: Array, vector: Array, target
     for n in range(events.starts[row], stop, 4):
         (a, wa), (b, wb) = _event(events, n, stop, width), _event(events, n + 1, stop, width)
         (c, wc), (d, wd) = _event(events, n + 2, stop, width), _event(events, n + 3, stop, width)
+        soon = _event(events, n + 8, stop, width)[0], _event(events, n + 9, stop, width)[0]
+        later = _event(events, n + 10, stop, width)[0], _event(events, n + 11, stop, width)[0]
         sa = sb = sc = sd = simd.zeros(LANES)
         for k in range(0, width, LANES):
+            for offset in soon + later:
+                simd.prefetch(other, offset + k, 64)
             x = simd.load(vector, k, LANES)
             sa, sb = sa + x * simd.load(other, a + k, LANES), sb + x * simd.load(other, b + k, LANES)
             sc, sd = sc + x * simd.load(other, c + k, LANES), sd + x * simd.load(other, d + k, LANES)
@@ -139,11 +142,10 @@ def solve_rows(
     shares = np.einsum("nk,nk->n", other, other) / max(spectrum.sum(), f32(1e-30))
     penalties = np.maximum(penalties, 1e-6, dtype=f32)
     cost = events.starts + 4 * np.arange(len(own) + 1)  # a row costs about as much as four events
-    edges = np.unique(np.r_[np.searchsorted(cost, np.arange(0, cost[-1], _TASK // own.shape[1])), len(own)]).tolist()
 
-    def solve(span: tuple[int, int]) -> float:
-        rows, room = slice(*span), tuple(np.empty((4, own.shape[1]), f32))
+    def solve(rows: slice) -> float:
+        room = tuple(np.empty((4, own.shape[1]), f32))
         part = events._replace(starts=events.starts[rows.start : rows.stop + 1])
         return _solve_rows(own[rows], other.reshape(-1), part, penalties[rows], spectrum, shares, steps, room)
 
-    return sum(parallel(solve, list(pairwise(edges)), threads))
+    return sum(parallel(solve, cut_by_cost(cost, _TASK // own.shape[1]), threads))

@@ -16,7 +16,9 @@ def _scatter(
     for n in range(len(rows)):
         row = np.uint32(rows[n])
         place = np.uint64(cursors[row])
-        new_indices[place], new_weights[place] = indices[n], weights[n]
+        new_indices[place] = indices[n]
+        if len(weights):
+            new_weights[place] = weights[n]
         cursors[row] += 1
 
 
@@ -29,7 +31,7 @@ class Sparse(NamedTuple):
 
     @classmethod
     def from_pairs(cls, rows: Array, indices: Array, weights: Array, counts: Array) -> "Sparse":
-        """`counts` has the number of events of each row. A row's events keep their order."""
-        result = cls(np.r_[0, np.cumsum(counts)], np.empty(len(rows), np.int32), np.empty(len(rows), np.float32))
+        """`counts` has the number of events of each row. A row's events keep their order. `weights` may be empty."""
+        result = cls(np.r_[0, np.cumsum(counts)], np.empty(len(rows), np.int32), np.empty_like(weights))
         _scatter(rows, indices, weights, result.starts[:-1].copy(), result.indices, result.weights)
         return result
