@@ -53,12 +53,12 @@ def split(
     json: Json = False,
     **settings: Any,
 ) -> None:
-    """Write the split that train would make; with --folds, one folder for each."""
+    """Write the split that train would make; with --folds, one folder for each. Prints the sizes of the last."""
     from mfrec.studies.splits import write_splits
 
     sizes = write_splits(ratings, out, settings)
     note(f"Wrote train.csv and test.csv to {out}{'' if len(sizes) == 1 else f'/fold-1 to fold-{len(sizes)}'}.")
-    print_facts({name: sum(own[n] for own in sizes) for n, name in enumerate(("train", "test"))}, json)
+    print_facts({"folds": len(sizes), "train": sizes[-1][0], "test": sizes[-1][1]}, json)
 
 
 @with_flags(Config, only=["seed"])

@@ -37,7 +37,7 @@ def tune(
     check_out(out, *(ratings or ()), config, run.test, run.validation)
     tuner = Tuner(ratings_or_sample(ratings), {k: v for k, v in settings.items() if k not in vars(study)})
     result = tuner.tune(start + study.budget, study.trials, note)
-    if result["trials"] < FEW_TRIALS:
+    if result["trials"] < min(FEW_TRIALS, study.trials or FEW_TRIALS):
         note(f"Only {result['trials']} trial(s) ran. Raise --budget or --trials, or fix fewer settings.")
     if out:
         write_yaml(out, result["config"])

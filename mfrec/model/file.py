@@ -75,5 +75,5 @@ def _trend(popularity: np.ndarray, facts: dict[str, Any], items: int) -> Trend:
 
 def _strength(facts: dict[str, Any]) -> Strength:
     strength = Strength(**facts)
-    expect(all(map(math.isfinite, strength)) and strength.typical > 0 and strength.mean > 0, "strength")
+    expect(all(map(math.isfinite, strength[:4])) and strength.typical > 0 and strength.mean > 0, "strength")
     return strength

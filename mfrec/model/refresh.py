@@ -10,6 +10,7 @@ from mfrec.data.hold.store import Store
 from mfrec.errors import InputError
 from mfrec.model.addition import Addition
 from mfrec.model.foldin import loss_weights, solve_rows, solve_users
+from mfrec.model.signals import Trend, present
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.objectives.fitting import Fixed
 
@@ -21,6 +22,7 @@ def refresh(old: Weights, config: Config, ratings: Store) -> Weights:
     addition = Addition(old, ratings)
     coo, unseen = addition.ratings, ~old.seen.holds(*addition.pairs())
     new = coo.columns if coo.columns.time is not None else replace(coo.columns, time=np.full(len(coo), old.trend.now))
+    _check_times(old.trend, new.time)
     weights = addition.merged((_grown(addition, 0, unseen), _grown(addition, 1, unseen)), old.seen, unseen)
     indices = weights.indices(coo)
     new = replace(new, user=indices[0][new.user], item=indices[1][new.item], weight=loss_weights(old, config, coo))
@@ -36,6 +38,15 @@ def refresh(old: Weights, config: Config, ratings: Store) -> Weights:
         weights.items.factors[-count:] = solve_rows(fixed, config, swapped, count)[:, :-1]
         weights.users.factors[users] = solve_users(weights, config, events, len(users))[:, :-1]
     return weights._replace(seen=weights.seen and _in_order(weights.seen, users, events))
+
+
+def _check_times(trend: Trend, times: np.ndarray) -> None:
+    """Times far ahead would make all that the model knows of popularity decay, for good."""
+    if trend.timed and trend.now > 1e8 and (now := present(times)) > 1.5 * trend.now:
+        raise InputError(
+            f"These events have times such as {now:.0f}, decades after the model's {trend.now:.0f}. "
+            "Are they in the same unit?"
+        )
 
 
 def _grown(addition: Addition, side: int, unseen: np.ndarray) -> Side:

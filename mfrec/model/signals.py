@@ -31,6 +31,7 @@ class Strength(NamedTuple):
     typical: float = 1.0
     damped: bool = True
     mean: float = 1.0  # what the strengths are divided by
+    event_weights: str = ""  # the --weights of the training events, which new ones should get too
 
     @classmethod
     def fit(cls, events: Columns, damped: bool) -> "Strength":
@@ -55,8 +56,11 @@ class Strength(NamedTuple):
 
 
 def present(times: np.ndarray) -> float:
-    """The time that counts as now. It leaves out the last thousandth, so that a mistyped year does not set it."""
-    return float(np.quantile(_sample(times), 0.999, method="higher"))
+    """The time that counts as now. So that a mistyped year does not set it, it leaves out the last thousandth of the
+    events, and of a small set any last few that lie further ahead than all the others span."""
+    times = _sample(times)
+    last, nearly = np.quantile(times, 0.999, method="higher"), np.quantile(times, 0.99, method="lower")
+    return float(last if last - nearly <= max(nearly - times.min(), abs(nearly) / 100) else nearly)
 
 
 def _ticks_per_second(now: float) -> float:

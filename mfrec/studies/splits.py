@@ -11,20 +11,21 @@ from mfrec.config import DEFAULT_HOLDOUT, Config, Reading, Run, Study, sort_sett
 from mfrec.data.disk.writers import write_tables
 from mfrec.data.hold.coo import Coo, in_memory
 from mfrec.data.ratings import need_to_train, open_store
-from mfrec.errors import InputError
+from mfrec.errors import InputError, warn
 from mfrec.runtime.files import Paths, as_list
 from mfrec.studies.folds import check_folds, folds_of
 
 
+def _value_header(whole: Coo) -> str | None:
+    """Bare events need no column of values, unless a weight would then be taken for one."""
+    if not whole.origin.unrated:
+        return "rating"
+    return "count" if whole.summary.high > 1 or "weight" in whole.optional else None
+
+
 def _tables(part: Coo, whole: Coo) -> Iterator[pa.Table]:
     """With the headers that read back as the same columns."""
-    values = (
-        "rating"
-        if not whole.origin.unrated
-        else "count"
-        if whole.summary.high > 1 or "weight" in whole.optional
-        else ""
-    )
+    values = _value_header(whole)
     times = whole.columns.time
     time_type = (
         np.int64 if times is not None and (times == times.round()).all() and np.abs(times).max() < 2**63 else float
@@ -50,6 +51,8 @@ def write_splits(ratings: Paths, folder: str, settings: dict[str, Any]) -> list[
     by = run.split_for(Config(goal="lists") if coo.origin.unrated else config, "time" in coo.optional)
     share = DEFAULT_HOLDOUT if run.holdout is None else run.holdout
     splits = folds_of(coo, study.folds, run, config.seed) if study.folds else [coo.split(share, config.seed, by)]
+    if coo.origin.unrated and _value_header(coo):
+        warn("Repeated or weighted events are written with a column 'count'. Train on these files with --goal lists.")
     sizes = []
     for own, (train, test) in zip(folders, splits, strict=True):
         try:

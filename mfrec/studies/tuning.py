@@ -192,6 +192,7 @@ class Tuner:
         }
         winner = self._confirm(default, [t for t in ranked[:FINALISTS] if t.value < default.value], deadline)
         portable = {name: value for name, value in self.given.items() if name not in HARDWARE}
+        portable |= {"weights": self.reading.weights} if self.reading.weights else {}
         return {
             "config": with_first_names(portable | winner.user_attrs["settings"]),
             f"validation_{self.metric}": abs(winner.value),
@@ -205,6 +206,7 @@ class Tuner:
         """Once the search is over: the winner and the default, trained on all ratings and scored on the test ones."""
         if self._test is None:
             return {}
+        winner = {name: value for name, value in winner.items() if name != "weights"}
         common = self.common | {"test": Ratings(self._test), "split": self.run.split}
         ours, usual = (run_to_end(Ratings(self.store), common | own) for own in (with_present_names(winner), {}))
         found = {self.metric: ours[self.metric], f"default_{self.metric}": usual[self.metric]}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mfrec.config import Config, Reading
-from mfrec.data.hold.store import Store
+from mfrec.data.hold.store import Origin, Store
 from mfrec.errors import warn
 
 _ADVICE = "A model of ratings makes poor lists from such data: use --goal lists, or silence this with --goal ratings."
@@ -14,7 +14,8 @@ def with_goal(ratings: Store, settings: dict[str, Any]) -> dict[str, Any]:
     if settings.get("goal") is not None or settings.get("loss") is not None:
         return settings
     if ratings.origin.unrated:
-        warn("There is no rating column, so the goal is lists. If some column holds ratings, name it with --columns.")
+        if not ratings.origin.event_weights:
+            warn("There is no rating column, so the goal is lists. If a column holds ratings, name it with --columns.")
         return settings | {"goal": "lists"}
     summary = ratings.summary
     if summary.low == summary.high and len(ratings) > 1:
@@ -24,8 +25,13 @@ def with_goal(ratings: Store, settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"goal": "ratings"}
 
 
-def warn_of_idle_weights(ratings: Store, config: Config, reading: Reading) -> None:
-    if config.goal == "lists" and ratings.origin.why_no_weights:
-        warn(f"The column 'weight' is not used. {ratings.origin.why_no_weights}")
-    if config.goal != "lists" and reading.weights and not ratings.origin.named_weights:
+def warn_of_idle_columns(ratings: Store, config: Config, reading: Reading) -> None:
+    origin = ratings.origin
+    if config.goal == "lists" and origin.why_no_weights:
+        warn(f"The column 'weight' is not used. {origin.why_no_weights}")
+    if config.goal == "lists" and origin.why_no_times != Origin().why_no_times:
+        warn(f"The timestamps are not used, so recent events count no more than old ones. {origin.why_no_times}")
+    if reading.weights and reading.weights != origin.event_weights:
+        warn("--weights has no effect on ratings that are read or prepared already. Give it to that step.")
+    elif reading.weights and config.goal != "lists" and not origin.named_weights:
         warn("--weights has no effect here. Use --goal lists, or name the column of events with --columns event=NAME.")

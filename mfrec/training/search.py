@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.config import Config, Run
+from mfrec.config import Config, Run, parse_duration
 from mfrec.data.hold.coo import Coo
-from mfrec.errors import InputError
+from mfrec.errors import InputError, warn
 from mfrec.model.metrics import Judge
 from mfrec.model.signals import half_life_of_newest
 from mfrec.model.topn import best_items
@@ -145,6 +145,9 @@ def settings_for_lists(events: Coo, asked: Config, run: Run) -> Config:
     timed = "time" in events.optional
     if asked.half_life:
         events.need_times("--half-life")
+        length, has_unit = parse_duration(asked.half_life)
+        if not has_unit and length < 3600 and events.columns.time.max() > 1e8:
+            warn(f"--half-life {asked.half_life} is in the timestamps' unit. For days, write it as in 30d.")
     if asked.recency and not timed:
         raise InputError(f"--recency needs timestamps. {events.origin.why_no_times}")
     cut = run.split if timed else "random"

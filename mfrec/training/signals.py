@@ -12,6 +12,7 @@ import numpy as np
 from mfrec.config import Config
 from mfrec.data.hold.coo import Coo
 from mfrec.data.hold.sparse import Sparse
+from mfrec.errors import InputError
 from mfrec.model.signals import TILE, Strength, Trend, freshness
 from mfrec.model.weights import Seen
 from mfrec.runtime.threads import cut_by_cost, parallel
@@ -21,7 +22,10 @@ _NEGLIGIBLE = 1e-3  # an event that is less fresh is left out of the recent tast
 
 class Signals:
     def __init__(self, events: Coo, config: Config) -> None:
-        self.events, self.strength = events, Strength.fit(events.columns, config.damping)
+        if "weight" in events.optional and not events.mean_weight:
+            raise InputError("All the weights are 0, so there is nothing to train on.")
+        self.events = events
+        self.strength = Strength.fit(events.columns, config.damping)._replace(event_weights=events.origin.event_weights)
         self._confidence, self._threads = np.float32(config.confidence), config.threads
         self.confidences = self.strength.of(events.columns)
         self.confidences *= self._confidence

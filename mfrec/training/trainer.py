@@ -25,7 +25,7 @@ from mfrec.runtime.yamlfile import over_config
 from mfrec.training.checkpoint import Checkpoint, claim
 from mfrec.training.clock import Clock
 from mfrec.training.finish import to_weights, usual_trend
-from mfrec.training.goal import warn_of_idle_weights, with_goal
+from mfrec.training.goal import warn_of_idle_columns, with_goal
 from mfrec.training.initial import initial_state
 from mfrec.training.loop import Loop, Record, Start
 from mfrec.training.memory import check_fits
@@ -76,7 +76,7 @@ class Trainer:
         store = open_store(ratings, reading, need_to_train(self._given), self._run.needs_times(self._asked), threads)
         self._asked = sort_settings(with_goal(store, self._given), Config, Reading, Run)[0]
         check_runnable(self._asked.resolved())
-        warn_of_idle_weights(store, self._asked, reading)
+        warn_of_idle_columns(store, self._asked, reading)
         return in_memory(store) if self._asked.goal == "lists" else store
 
     def _read_held_out(self, reading: Reading, threads: int) -> dict[str, Store]:
@@ -130,6 +130,8 @@ class Trainer:
         train, asked = self._train, self._asked
         used = train.optional if asked.goal == "lists" else ("weight",) * uses_weights(train, asked)
         prints = {"train": train.fingerprint} | {name: train.checksum(name) for name in used}
+        if asked.goal == "lists" and asked.reg is None:
+            prints["search"] = f"{self._run.split} {self._run.top} {self._run.relevant}"
         if asked.patience:
             prints["validation"] = self._held["validation"].fingerprint
             prints |= {"lists": f"{self._run.top} {self._run.relevant}"} if self._ranks else {}

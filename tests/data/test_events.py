@@ -85,7 +85,7 @@ def test_values_weights_and_times(write, text, options, expected):
         ("a,x,view\n", {"weights": "view=-1"}, "weight of 'view' must be a number"),
         ("a,x,1,-2\n", {"columns": "user,item,rating,weight"}, "line 1, field 4.*cannot be negative"),
         ("a,x,view\nb,x,view\n", {}, "not a number"),
-        ("a,x\n", {"goal": "ratings"}, "use --goal lists"),
+        ("a,x\n", {"goal": "ratings"}, "model of lists"),
     ],
 )
 def test_what_cannot_be_read_is_named(write, text, options, message):
@@ -152,3 +152,37 @@ def test_folds_by_time_roll_forward(cli, timed, flags, window):
     )
     assert [fold["data"]["ratings"] for fold in report["folds"]] == list(range(900 - 3 * window, 900, window))
     assert report["baselines"]["recent"] == pytest.approx(np.mean([fold["recent"]["ndcg"] for fold in report["folds"]]))
+
+
+def test_a_split_event_log_reads_back_with_its_counts_and_weights(cli):
+    LOG.to_csv("log", index=False)
+    assert "--goal lists" in cli("split", "log", "--weights", WEIGHTS, "--holdout=0.5", "--out=s").err
+    parts = (mfrec.read_ratings(f"s/{name}.csv", goal="lists") for name in ("test", "train"))
+    assert [row for part in parts for row in rows(part)] == rows(mfrec.read_ratings("log", weights=WEIGHTS))
+
+
+def test_weighted_events_add_up_beside_a_quantity(write):
+    text = "user,item,quantity,event\na,x,2,buy\na,x,1,view\n"
+    assert rows(mfrec.read_ratings(write(text), weights=WEIGHTS)) == [("a", "x", 3, 21, None)]
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        (["a,x,1,5\nb,x,2,03/04/2020\n"], "timestamps are not used.*line 2, field 4"),
+        (["a,x,1,5\n", "b,x,2\n"], "Not every file has them"),
+        (["a,x,1\n", "b,x,2,5\n"], "Not every file has them"),
+        (["user,item,rating,weight\na,x,1,70 kg\n"], "'weight' is not used.*line 2, field 4"),
+    ],
+)
+def test_lists_never_drop_a_column_in_silence(write, texts, message):
+    with pytest.warns(mfrec.MfrecWarning, match=message):
+        mfrec.train([write(text, f"part{n}") for n, text in enumerate(texts)], goal="lists")
+
+
+def test_weights_that_come_too_late_or_are_forgotten_are_pointed_out():
+    with pytest.warns(mfrec.MfrecWarning, match="read or prepared already"):
+        mfrec.train(mfrec.Ratings.from_frame(LOG), goal="lists", weights=WEIGHTS)
+    model = mfrec.train(mfrec.Ratings.from_frame(LOG, weights=WEIGHTS))
+    with pytest.warns(mfrec.MfrecWarning, match=f"trained with --weights {WEIGHTS}"):
+        mfrec.update(model, mfrec.Ratings.from_frame(LOG))

@@ -52,9 +52,10 @@ def test_popularity_halves_in_a_half_life_whatever_the_unit_of_time(ticks):
     assert half_life_of_newest((1.7e9 + DAY * np.arange(101)) * ticks, 0.1) == "10d"
 
 
-def test_one_mistyped_year_does_not_become_now():
-    times = np.append(1.7e9 + DAY * np.linspace(0, 100, 5000), 4e9)
-    assert Trend.of(events([1] * 5001, times=times), 1.0, 1, "1d").now < 1.71e9
+@pytest.mark.parametrize("count", [5, 200, 5000])
+def test_one_mistyped_year_does_not_become_now(count):
+    times = np.append(1.7e9 + DAY * np.linspace(0, 100, count), 4e9)
+    assert Trend.of(events([1] * len(times), times=times), 1.0, 1, "1d").now < 1.71e9
 
 
 @pytest.mark.parametrize(

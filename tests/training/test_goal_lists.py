@@ -110,6 +110,8 @@ def test_an_update_follows_new_events_items_and_fashions(drifting, tmp_path):
     assert new.recommend("nobody")[0][0] == "9999" and new.predict(14, 9999) > 3 * abs(new.predict(10, 9999))
     assert not {str(item) for _, item in rows[:6]} & set(dict(new.recommend(0, 1000)))
     assert new.describe()["ratings"] == len(drifting) + len(rows) - 1
+    with pytest.raises(mfrec.InputError, match="same unit"):
+        mfrec.update(model, ratings(drifting.assign(timestamp=1000 * drifting.timestamp)))
     np.testing.assert_array_equal(new.item_factors[:-1], model.item_factors)
     np.testing.assert_array_equal(new.user_factors[2:6], model.user_factors[2:6])
 
@@ -153,7 +155,7 @@ def test_a_file_without_ratings_makes_lists_and_says_so(cli, drifting):
     assert {"ndcg", "popular_ndcg", "recent_ndcg"} <= set(
         cli("train", "log.csv", "--config", ROOT / "configs/fast-lists.yaml").rows[0]
     )
-    assert "use --goal lists" in cli("train", "log.csv", "--goal=ratings", status=2).err
+    assert "model of lists" in cli("train", "log.csv", "--goal=ratings", status=2).err
 
 
 @pytest.mark.parametrize(

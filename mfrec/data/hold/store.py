@@ -24,6 +24,7 @@ class Origin(NamedTuple):
     # If a column is absent: a sentence that says why, for whatever needs that column later.
     why_no_times: str = "There is no timestamp column. Name it with --columns."
     why_no_weights: str = ""  # empty unless a column called "weight" could not be read
+    event_weights: str = ""  # the --weights that its events were given
 
 
 class Summary(NamedTuple):

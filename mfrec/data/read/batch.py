@@ -66,16 +66,17 @@ def with_origin(batch: Batch, finder: ColumnFinder) -> Batch:
     """With what only the finder of its columns knows."""
     unrated = not batch.rated and finder.for_lists(batch.rated)
     named = finder.names_weights and batch.columns.weight is not None
-    return batch._replace(origin=batch.origin._replace(unrated=unrated, named_weights=named))
+    origin = batch.origin._replace(unrated=unrated, named_weights=named, event_weights=finder.events_as_given)
+    return batch._replace(origin=origin)
 
 
 def joint_origin(so_far: Origin | None, batch: Batch) -> Origin:
     """The origin of earlier batches and this one together. The first reason for a lost column stays."""
     if so_far is None:
         return batch.origin
-    lost_times = so_far.why_no_times == Origin().why_no_times and batch.columns.time is None
+    no_reason_yet = so_far.why_no_times == Origin().why_no_times
     return so_far._replace(
-        why_no_times=batch.origin.why_no_times if lost_times else so_far.why_no_times,
+        why_no_times=batch.origin.why_no_times if no_reason_yet else so_far.why_no_times,
         why_no_weights=so_far.why_no_weights or batch.origin.why_no_weights,
     )
 

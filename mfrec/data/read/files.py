@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from mfrec.config import Reading
+from mfrec.data.hold.store import Origin
 from mfrec.data.read import published, typed
 from mfrec.data.read.batch import Batch, with_origin
 from mfrec.data.read.delimited import parse_delimited
@@ -45,7 +46,7 @@ def list_files(paths: Paths) -> list[str]:
 
 def read_batches(paths: Paths, reading: Reading, need: Need, extras: bool, threads: int) -> Iterator[Batch]:
     """All rows of the files in order; '-' is standard input. `extras` is ColumnFinder's."""
-    columns, kinds = ColumnFinder(reading, need, extras), set()
+    columns, kinds, timed = ColumnFinder(reading, need, extras), set(), set()
     for path in (files := list_files(paths)):
         name = "standard input" if path == "-" else path
         try:
@@ -56,6 +57,9 @@ def read_batches(paths: Paths, reading: Reading, need: Need, extras: bool, threa
                         raise InputError(
                             f"{name} has {'a' if batch.rated else 'no'} rating column, unlike the files before it."
                         )
+                    timed.add(batch.columns.time is not None)
+                    if len(timed) > 1 and batch.origin.why_no_times == Origin().why_no_times:
+                        batch = batch._replace(origin=batch.origin._replace(why_no_times="Not every file has them."))
                     yield with_origin(batch, columns)
         except InputError as error:
             in_folder = len(files) > 1 and path not in map(str, as_list(paths))

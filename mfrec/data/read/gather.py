@@ -50,7 +50,7 @@ def checked_rule(reading: Reading, origin: Origin, optional: tuple[str, ...]) ->
     """The rule for repeats. Each repeat of an event is more evidence, whereas a second rating corrects the first."""
     if reading.duplicates == "latest" and "time" not in optional:
         raise InputError(f"--duplicates latest needs timestamps. {origin.why_no_times}")
-    return reading.duplicates or ("sum" if origin.unrated else "last")
+    return reading.duplicates or ("sum" if origin.unrated or origin.event_weights else "last")
 
 
 def check_contents(ids: tuple[IdMap, IdMap], lowest: float, source: str) -> None:

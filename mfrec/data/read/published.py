@@ -67,6 +67,6 @@ def matrix_market(chunk: Chunk, need: Need) -> tuple[Layout, int]:
         raise InputError(f"{chunk.name}: a Matrix Market file must be 'matrix coordinate real general', with its size.")
     rated = head[1].lower() != "pattern"
     if not rated and need is Need.RATINGS:
-        raise InputError(f"{chunk.name} is a pattern, with no ratings. For clicks or purchases, use --goal lists.")
+        raise InputError(f"{chunk.name} is a pattern, with no ratings. That needs a model of lists (--goal lists).")
     roles = {"user": 0, "item": 1} | ({"rating": 2} if rated else {})
     return Layout(" ", len(roles), roles, 1 + head[0].count("\n")), int(head[2])

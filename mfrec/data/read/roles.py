@@ -94,6 +94,7 @@ class ColumnFinder:
 
     def __init__(self, reading: Reading, need: Need, extras: bool = False) -> None:
         self.need, self.events, self._extras = need, reading.event_weights(), extras
+        self.events_as_given = reading.weights or ""
         self.positions: Roles = {}
         self.names: dict[str, str] = {}
         self._words = words = [word.strip() for word in reading.columns.split(",")] if reading.columns else []
@@ -140,7 +141,10 @@ class ColumnFinder:
         }
         taken = {n for hits in named.values() for n in hits}
         free = ["" if n in taken else name for n, name in enumerate(header)]
-        return {role: _candidates(free, role) for role in (*ROLES[:4], *["event"] * bool(self.events))} | named
+        found = {role: _candidates(free, role) for role in (*ROLES[:4], *["event"] * bool(self.events))}
+        # A column called "weight" is the rating only if no other may be.
+        found["rating"] = [n for n in found["rating"] if _plain(header[n]) != "weight"] or found["rating"]
+        return found | named
 
     def is_header(self, fields: Sequence[str]) -> bool:
         """It takes two known names, because a row of data may well have a user called 'user'."""
@@ -171,7 +175,7 @@ class ColumnFinder:
                 raise InputError(f"{where}: there is no column '{self.names[role]}'. The columns are: {listing}.")
         roles = {role: hits[0] for role, hits in matches.items() if hits}
         if missing := [role for role in self.need.roles if role not in roles]:
-            ranking = " For clicks or purchases, use --goal lists." if missing == ["rating"] else ""
+            ranking = " Clicks or purchases need a model of lists (--goal lists)." if missing == ["rating"] else ""
             raise InputError(f"{where}: no {' or '.join(missing)} column among: {listing}. {advice}{ranking}")
         if "weight" in names and names.index("weight") not in roles.values() and not self.names_weights:
             roles[HEADER_WEIGHT] = names.index("weight")
@@ -185,7 +189,7 @@ class ColumnFinder:
         if width < len(self.need.roles):
             raise InputError(
                 f"{where}: field {width + 1} ({ROLES[width]}) is missing. Check --sep and --columns"
-                + ("; for clicks or purchases, use --goal lists." if width == 2 else ".")
+                + ("; clicks or purchases need a model of lists (--goal lists)." if width == 2 else ".")
             )
         usual = "user", "item", "event" if self.events else "rating", "timestamp"
         return self._needed(self.positions or {role: n for n, role in enumerate(usual[:width])}, where)

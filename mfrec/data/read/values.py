@@ -77,9 +77,7 @@ def parse_events(values: Any, weights: Mapping[str, float]) -> np.ndarray:
     found = np.array([weights.get(name.strip().lower(), np.nan) for name in names.to_pylist()], np.float32)
     if (unknown := np.flatnonzero(np.isnan(found)[codes])).size:
         name = names[codes[unknown[0]]].as_py()
-        raise BadValue(
-            "event", unknown[0], f"is {name!r:.40}, which --weights lacks; a weight of 0 makes it count for nothing"
-        )
+        raise BadValue("event", unknown[0], f"is {name!r:.40}, which --weights lacks; give it a weight, if only 0")
     return found[codes]
 
 
