@@ -56,8 +56,8 @@ LOOPS = {
     "Nothing": open_loop,
     "SIMD: scalar loops": lambda coo: scalar.replace_kernel(open_loop(coo), scalar.sgd, AUDIENCE_FACTORS),
     "Prefetch": without_prefetch,
-    "Order by user: each block shuffled": lambda coo: with_plan(coo, by_user=False, interleaved=False),
-    "Two users in flight: one at a time": lambda coo: with_plan(coo, interleaved=False),
+    "Order by user: each block shuffled": lambda coo: with_plan(coo, by_user=False),
+    "Four users in flight: one at a time": lambda coo: with_plan(coo, streams=1),
     "Blocks: one band": lambda coo: with_plan(coo, bands=1),
     "Sharding by cost: equal rows to each thread": equal_rows,
 }

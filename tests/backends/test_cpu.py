@@ -8,14 +8,20 @@ from hypothesis import strategies as st
 
 import mfrec
 from mfrec.backends.base import FP16, Epoch
-from mfrec.backends.cpu import schedule, simd, tables
-from mfrec.backends.cpu.sgd import sgd_kernel
+from mfrec.backends.cpu import claims, engine, schedule, simd, tables
+from mfrec.backends.cpu.sgd_half import half_kernel
 from mfrec.backends.cpu.step import Step, Variant
 from mfrec.data.hold.record import packed_dtype
 from mfrec.training.finish import _disk_array
 from tests.backends.harness import open_loop, random_ratings, run_cpu
 from tests.helpers import MFREC, same_factors, spawn
 from tests.reference import Reference
+
+HELD = {"precision": "switch"}  # once promoted, this runs the kernel that holds rows, and with no rounding
+
+
+def promote_all(loop):
+    loop.backend.promote((np.ones(1, bool),) * 2)
 
 
 @numba.njit
@@ -62,9 +68,10 @@ def test_one_thread_follows_the_reference_over_several_blocks(order):
 
 
 @given(st.integers(1, 3), st.integers(1, 3), st.integers(0, 1000))
-def test_the_two_streams_may_meet_on_any_row(users, items, seed):
+def test_the_streams_may_meet_on_any_row(users, items, seed):
     count = int(np.random.default_rng(seed).integers(1, users * items + 1))
-    with open_loop("cpu", random_ratings(users, items, count, seed), order="shuffled", seed=seed) as loop:
+    with open_loop("cpu", random_ratings(users, items, count, seed), order="shuffled", seed=seed, **HELD) as loop:
+        promote_all(loop)
         reference, epoch = Reference(loop.backend.export(), loop.job), Epoch(0, 0.2, 0)
         reference.run(run_cpu(loop.backend, epoch)[1], epoch)
         reference.check(loop.backend.export())
@@ -72,10 +79,26 @@ def test_the_two_streams_may_meet_on_any_row(users, items, seed):
 
 @pytest.mark.parametrize("reg", [5, 19, 1000])
 def test_a_held_row_may_decay_to_nothing(reg):
-    with open_loop("cpu", random_ratings(2, 200, 300), reg=reg, factors=40) as loop:
+    with open_loop("cpu", random_ratings(2, 200, 300), reg=reg, factors=40, **HELD) as loop:
+        promote_all(loop)
         reference, epoch = Reference(loop.backend.export(), loop.job), Epoch(0, 0.05, 0)
         reference.run(run_cpu(loop.backend, epoch)[1], epoch)
         reference.check(loop.backend.export())
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"precision": "fp16"}, {"precision": "mascot"}, {"order": "shuffled"}], ids=str
+)
+def test_tasks_that_are_claimed_in_compiled_code_give_what_python_hands_out(sample, monkeypatch, settings):
+    monkeypatch.setattr(schedule, "LONGEST_TASK", 1 << 14), monkeypatch.setattr(claims, "BETWEEN_INTERRUPTS", 1 << 20)
+    run_tasks, calls = claims.run_tasks, []
+    monkeypatch.setattr(claims, "run_tasks", lambda *given: calls.append(1) or run_tasks(*given))
+    claimed = mfrec.train(sample[0], factors=16, epochs=2, reg=0.02, threads=1, **settings)
+    racing = mfrec.train(sample[0], factors=16, epochs=2, reg=0.02, threads=8, **settings)
+    monkeypatch.setattr(engine, "MANY_TASKS", 10**9)
+    assert len(calls) == 4 or "order" in settings and calls
+    assert same_factors(claimed, mfrec.train(sample[0], factors=16, epochs=2, reg=0.02, threads=1, **settings))
+    assert racing.history[-1]["train_rmse"] == pytest.approx(claimed.history[-1]["train_rmse"], rel=0.01)
 
 
 def test_a_row_beyond_32_bit_offsets():
@@ -88,7 +111,7 @@ def test_a_row_beyond_32_bit_offsets():
     users, items = _disk_array((row + 2) * width, np.uint16), np.full(width, 0.25, np.float16)  # a sparse file
     step = Step(*map(np.float32, (0.5, 0, 0, 0, 1, np.inf)), 0, False, 32, 0)
     ratings = np.array([(row, 0, 4)], packed_dtype())
-    sgd_kernel(Variant("squared", width, FP16, False, False, False, 0))(
+    half_kernel(Variant("squared", width, FP16, False, False, False, 0))(
         ratings, band(users), band(items.view(np.uint16)), step, (nothing,) * 2
     )
     table = users.view(np.float16).reshape(-1, width)
@@ -100,9 +123,10 @@ def test_tasks_cover_each_rating_once_and_rounds_share_no_band(users, items, lon
     random = np.random.default_rng(seed)
     sizes = random.integers(0, 60, (users, items))
     rounds = schedule.rotation(list(range(users)), list(range(items)), random)
-    assert all(len({cell[side] for cell in cells}) == len(cells) for cells in rounds for side in (0, 1))
+    assert all(len(np.unique(rounds[:, [0, side]], axis=0)) == len(rounds) for side in (1, 2))
     tasks = schedule.plan_tasks(rounds, sizes, longest, random)
-    visited = sorted((*task.cell, n) for task in tasks for n in range(task.rows.start, task.rows.stop))
+    visited = sorted((a, b, n) for a, b, first, count, _ in tasks.tolist() for n in range(first, first + count))
+    assert (tasks[:, schedule.COUNT] <= longest).all()
     assert visited == [(a, b, n) for a in range(users) for b in range(items) for n in range(sizes[a, b])]
 
 

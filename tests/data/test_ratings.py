@@ -144,14 +144,14 @@ def test_summary_is_exact_far_from_zero():
 @pytest.mark.parametrize("bands", [1, 3])
 def test_blocks_hold_each_rating_once_and_are_balanced(sample, order, bands):
     coo = sample[0]._store
-    blocks = coo.blocks(Plan(bands, 0, 2, by_user=order == "users", interleaved=order == "users"))
+    blocks = coo.blocks(Plan(bands, 0, 2, by_user=order == "users", streams=3))
     found = np.concatenate([np.column_stack([*blocks.columns(*cell).arrays().values()]) for cell in blocks.cells()])
     np.testing.assert_array_equal(
         found[np.lexsort(found.T)], (rows := np.c_[coo.user, coo.item, coo.value])[np.lexsort(rows.T)]
     )
     assert blocks.sizes.max() < 1.05 * blocks.sizes.min()
     users = blocks.block(0, 0)["user"]
-    assert ((users[2:] == users[:-2]).mean() > 0.9) == (order == "users")
+    assert ((users[3:] == users[:-3]).mean() > 0.9) == (order == "users")
 
 
 def test_synthetic_shapes_scale_exactly_and_have_no_repeats():
@@ -181,7 +181,7 @@ def test_optional_columns_stay_with_their_ratings_and_take_room_only_if_asked_fo
     blocks = (
         Coo(columns, small._store.ids)
         .split(0.1, 0, "time")[0]
-        .blocks(Plan(2, 0, 2, order == "users", order == "users", optional=optional))
+        .blocks(Plan(2, 0, 2, order == "users", 4, optional=optional))
     )
     assert blocks.ratings.itemsize == 12 + 4 * ("weight" in optional) + 8 * ("time" in optional)
     found = Columns.concatenate([blocks.columns(*cell) for cell in blocks.cells()])

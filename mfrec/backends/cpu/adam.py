@@ -44,7 +44,7 @@ def _direction(band: Band, n: int, gradient: Any, now: int, powers: np.ndarray, 
 @functools.cache
 def adam_kernel(variant: Variant) -> Any:
     width, storage, stochastic, frozen = variant.width, variant.storage, variant.stochastic, variant.frozen
-    loss_name, half_bytes, moment_bytes = variant.loss, 2 * width, 8 * width
+    loss_name, moment_bytes = variant.loss, 8 * width
 
     def sweep(ratings: np.ndarray, users: Band, items: Band, step: Step, batch: int, powers: np.ndarray) -> float:
         """With g = e * q - reg_u * p at step t, which the row last saw d steps ago:
@@ -60,8 +60,8 @@ def adam_kernel(variant: Variant) -> Any:
                 decayed = powers[min(now, len(powers) - 1)]
                 lr = step.lr * np.sqrt(f32(1) - decayed[1]) / (f32(1) - decayed[0])
             left -= 1
-            soon = ratings[np.uint64(min(n + AHEAD // 2, len(ratings) - 1))]
-            prefetch(items, soon.item, storage, width, half_bytes)
+            soon = ratings[np.uint64(min(n + AHEAD // 4, len(ratings) - 1))]
+            prefetch(items, soon.item, storage, width)
             simd.prefetch(items.moments, np.int64(soon.item) * 2 * width, moment_bytes)
 
             u, i = ratings[n].user, ratings[n].item

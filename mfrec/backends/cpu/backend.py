@@ -7,7 +7,7 @@ import numpy as np
 from mfrec.backends.arrays import Arrays
 from mfrec.backends.base import FP16, Epoch, Job, Outcome, State, combined, padded, storage_of
 from mfrec.backends.cpu import simd, tables
-from mfrec.backends.cpu.engine import Bands, Engine
+from mfrec.backends.cpu.engine import Bands, Engine, streams_for
 from mfrec.backends.cpu.schedule import turns
 from mfrec.data.hold.blocks import Blocks, Plan, fastest_bands, most_bands
 from mfrec.data.hold.store import Store
@@ -33,7 +33,14 @@ def plan_for(job: Job, shares: int = 1) -> Plan:
         bands = fastest_bands(ratings.summary.counts, row_bytes, threads)
     by_user = config.order == "users"
     weights: Any = {"optional": ("weight",), "weight_unit": ratings.mean_weight} if job.weighted else {}
-    return Plan(-(-bands // shares) * shares, config.seed, config.threads, by_user, interleaved=by_user, **weights)
+    return Plan(
+        -(-bands // shares) * shares,
+        config.seed,
+        config.threads,
+        by_user,
+        streams_for(config) if by_user else 1,
+        **weights,
+    )
 
 
 class CpuBackend:

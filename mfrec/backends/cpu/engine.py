@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from mfrec.backends.base import BIAS_STEP, FP32, Epoch, Outcome, error_limit, has_row_state, padded, storage_of
-from mfrec.backends.cpu import schedule, simd
+from mfrec.backends.cpu import claims, schedule, sgd, sgd_half, simd
 from mfrec.backends.cpu.reductions import error_kernel, sum_kernel
-from mfrec.backends.cpu.schedule import Cell, Task, Turn
-from mfrec.backends.cpu.sgd import sgd_kernel
+from mfrec.backends.cpu.schedule import COUNT, FIRST, ITEM_BAND, USER_BAND, Cell, Turn
 from mfrec.backends.cpu.step import Step, Variant, set_steps
 from mfrec.backends.cpu.tables import Band, promoted
 from mfrec.config import AUDIENCE_FACTORS, BASELINES, Config
@@ -20,6 +19,23 @@ from mfrec.objectives.scale import Scale
 from mfrec.runtime.threads import parallel
 
 Bands = dict[int, Band]
+MANY_TASKS = 32  # with fewer, handing them out from Python costs less than loading the compiled loop
+_NO_SUMS = (np.empty(0, np.float32),) * 2
+
+
+def variant_of(config: Config, clipped: bool) -> Variant:
+    storage = storage_of(config)
+    stochastic, frozen = storage != FP32 and config.rounding == "stochastic", AUDIENCE_FACTORS * config.audience_factors
+    return Variant(config.loss, padded(config.factors), storage, stochastic, has_row_state(config), clipped, frozen)
+
+
+def training_kernel(variant: Variant) -> Any:
+    return (sgd.sgd_kernel if variant.storage == FP32 else sgd_half.half_kernel)(variant)
+
+
+def streams_for(config: Config) -> int:
+    """How many users' runs the kernel wants interleaved."""
+    return sgd.STREAMS if storage_of(config) == FP32 and not config.step_rule.moments else sgd_half.STREAMS
 
 
 class Engine:
@@ -28,18 +44,8 @@ class Engine:
         self.width, self.storage = padded(config.factors), storage_of(config)
         if (self.storage != FP32 or config.precision == "mpt") and not simd.has_half():
             raise InputError(f"--precision {config.precision} needs a CPU with half conversion (F16C). Use fp32 here.")
-        stochastic = self.storage != FP32 and config.rounding == "stochastic"
         self.limit = error_limit(config, scale, "weight" in blocks.optional)
-        per_row, clipped = has_row_state(config), self.limit < math.inf
-        self.variant = Variant(
-            config.loss,
-            self.width,
-            self.storage,
-            stochastic,
-            per_row,
-            clipped,
-            AUDIENCE_FACTORS * config.audience_factors,
-        )
+        self.variant = variant_of(config, self.limit < math.inf)
         self._ratings = int(blocks.sizes.sum())
 
     def _threads(self, ratings: int, cost: int) -> int:
@@ -73,65 +79,83 @@ class Engine:
             from mfrec.backends.cpu.adam import POWERS, adam_kernel, batch_size
 
             return lambda *arguments: adam_kernel(self.variant)(*arguments[:4], batch_size(self._ratings), POWERS)
-        return sgd_kernel(self.variant)
+        return training_kernel(self.variant)
 
     def sweep(self, users: Bands, items: Bands, epoch: Epoch, turn: Turn) -> Outcome:
         """Train on every block of these bands."""
-        config, f32 = self.config, np.float32
+        config = self.config
         random = np.random.default_rng([config.seed, 2, epoch.number, min(users), min(items), turn.number])
-        rounds = schedule.rotation(list(users), list(items), random)
-        tasks = schedule.plan_tasks(rounds, turn.size(self.blocks.sizes), self._longest_task(), random)
-        total = sum(task.rows.stop - task.rows.start for task in tasks)
-        salt = int(random.integers(2**62))
-        kernel, stride = self._kernel(epoch), self.width + simd.LANES
-        common = Step(
+        cells = schedule.rotation(list(users), list(items), random)
+        tasks = schedule.plan_tasks(cells, turn.size(self.blocks.sizes), self._longest_task(), random)
+        kernel, step = self._kernel(epoch), self._step(epoch, turn, int(random.integers(2**62)))
+        threads = self._threads(int(tasks[:, COUNT].sum()), self.width)
+        if self.variant.per_row:
+            self._set_steps([*users.values(), *items.values()], step, epoch)
+        plain = not (epoch.sample or config.deterministic or self.blocks.on_disk or config.precision in BASELINES)
+        if len(tasks) >= MANY_TASKS and plain and kernel is training_kernel(self.variant):
+            block = tasks[:, USER_BAND] * self.blocks.bands + tasks[:, ITEM_BAND]
+            tasks[:, FIRST] += self.blocks.starts[block] + turn.start(self.blocks.sizes.ravel()[block])
+            given = self.blocks.ratings, users[min(users)], items[min(items)], step, _NO_SUMS
+            tables = claims.addresses(users), claims.addresses(items)
+            return Outcome(claims.run_tasks(kernel, given, tables, tasks, threads, self.width))
+
+        def run(task: list[int]) -> tuple[float, Any, float]:
+            a, b, first, count, start = task
+            block = self.blocks.in_order(a, b)
+            ratings = block[turn.start(len(block)) :][first : first + count]
+            own = step._replace(
+                noise=step.noise + start * claims.NOISE_PER_RATING % 2**62, position=step.position + start
+            )
+            if epoch.sample:
+                return self._sampling(kernel, ratings, (users[a], items[b]), own)
+            return kernel(ratings, users[a], items[b], own, _NO_SUMS), None, 0.0
+
+        results = parallel(run, tasks.tolist(), threads, schedule.predecessors(tasks) if config.deterministic else None)
+        return self._with_gradients(results, threads) if epoch.sample else Outcome(sum(own[0] for own in results))
+
+    def _step(self, epoch: Epoch, turn: Turn, noise: int) -> Step:
+        config, f32 = self.config, np.float32
+        return Step(
             lr=f32(epoch.lr),
             reg=f32(config.reg),
             bias_step=f32(BIAS_STEP * config.biases),
             mean=f32(self.scale.mean),
             per_unit=f32(1 / self.scale.unit),
             limit=f32(self.limit),
-            noise=0,
+            noise=noise,
             sample=False,
             bits=epoch.bits,
             position=epoch.number * self._ratings + turn.start(self._ratings),
         )
-        if self.variant.per_row:
-            for band in (*users.values(), *items.values()):
-                set_steps(band.state, common.lr, f32(epoch.decay), common.bias_step)
-        no_sums = (np.empty(0, f32),) * 2
 
-        def run(task: Task) -> tuple[float, Any, float]:
-            block = self.blocks.in_order(*task.cell)
-            ratings = block[turn.start(len(block)) :][task.rows]
-            step = common._replace(noise=salt + task.start * 0x9E3779B1 % 2**62, position=common.position + task.start)
-            bands = users[task.cell[0]], items[task.cell[1]]
-            if not epoch.sample:
-                return kernel(ratings, *bands, step, no_sums), None, 0.0
-            # Each check samples other ratings. The same ones would keep their own errors from check to check, and
-            # those would hide any growth of the statistic.
-            size = math.ceil(len(ratings) * config.sample_share)
-            first = step.noise % (len(ratings) - size + 1)
-            others = ratings[first + size :], ratings[:first]
-            loss = sum(kernel(part, *bands, step, no_sums) for part in others if len(part))
-            start = time.perf_counter()
-            sums = tuple(np.zeros(groups * stride, f32) for groups in self.group_counts)
-            loss += kernel(ratings[first : first + size], *bands, step._replace(sample=True), sums)
-            return loss, sums, time.perf_counter() - start
+    def _set_steps(self, bands: list[Band], step: Step, epoch: Epoch) -> None:
+        decay, threads = np.float32(epoch.decay), self._threads(sum(len(band.state) for band in bands), 4)
+        parallel(lambda band: set_steps(band.state, step.lr, decay, step.bias_step), bands, threads)
 
-        threads = self._threads(total, self.width)
-        results = parallel(run, tasks, threads, schedule.predecessors(tasks) if config.deterministic else None)
-        loss = sum(result[0] for result in results)
-        if not epoch.sample:
-            return Outcome(loss)
+    def _sampling(
+        self, kernel: Any, ratings: np.ndarray, bands: tuple[Band, Band], step: Step
+    ) -> tuple[float, Any, float]:
+        """Train on these ratings. Returns the loss, the gradient sums of a window of them, and the window's seconds."""
+        # Each check samples other ratings. The same ones would keep their own errors from check to check, and those
+        # would hide any growth of the statistic.
+        size = math.ceil(len(ratings) * self.config.sample_share)
+        first = step.noise % (len(ratings) - size + 1)
+        others = ratings[first + size :], ratings[:first]
+        loss = sum(kernel(part, *bands, step, _NO_SUMS) for part in others if len(part))
         start = time.perf_counter()
+        sums = tuple(np.zeros(groups * (self.width + simd.LANES), np.float32) for groups in self.group_counts)
+        loss += kernel(ratings[first : first + size], *bands, step._replace(sample=True), sums)
+        return loss, sums, time.perf_counter() - start
+
+    def _with_gradients(self, results: list[tuple[float, Any, float]], threads: int) -> Outcome:
+        start, stride = time.perf_counter(), self.width + simd.LANES
         gradients = [np.zeros((groups, stride)) for groups in self.group_counts]
         for _, sums, _ in results:  # in the order of the tasks, whichever thread ran them
             for side in (0, 1):
                 gradients[side] += sums[side].reshape(-1, stride)
-        kept = [*range(config.factors), self.width]
+        kept = [*range(self.config.factors), self.width]
         seconds = sum(result[2] for result in results) / threads + time.perf_counter() - start
-        return Outcome(loss, (gradients[0][:, kept], gradients[1][:, kept]), seconds)
+        return Outcome(sum(result[0] for result in results), (gradients[0][:, kept], gradients[1][:, kept]), seconds)
 
     def promote(self, bands: Bands, in_fp32: np.ndarray) -> None:
         """Band by band and in place, so that the tables are never held twice."""

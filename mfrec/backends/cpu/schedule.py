@@ -1,11 +1,8 @@
 """Cutting an epoch into tasks for threads."""
 
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from mfrec.runtime.threads import cut
 
 Cell = tuple[int, int]
 LONGEST_TASK = 1 << 26  # in ratings * factors. It takes some milliseconds, so an interrupt is seen soon.
@@ -35,40 +32,40 @@ def turns(order: str, bands: int, epoch: int) -> list[Turn]:
     return [Turn(number, count) for number in range(count)]
 
 
-class Task(NamedTuple):
-    cell: Cell
-    rows: slice  # of the block
-    start: int  # ratings before it in the epoch
+# The columns of a table of tasks. FIRST and COUNT are rows of a block, and START counts the ratings of earlier tasks.
+USER_BAND, ITEM_BAND, FIRST, COUNT, START = range(5)
 
 
-def rotation(users: list[int], items: list[int], random: np.random.Generator) -> list[list[Cell]]:
-    """Rounds that cover every pair of these bands. Cells of one round share no band."""
+def rotation(users: list[int], items: list[int], random: np.random.Generator) -> np.ndarray:
+    """(round, user band, item band) for every pair of these bands, by round. Pairs of one round share no band."""
     size = max(len(users), len(items))
-    order = random.permutation(size)
-    rounds = [[(a, (a + shift) % size) for a in order] for shift in random.permutation(size)]
-    return [[(users[a], items[b]) for a, b in cells if a < len(users) and b < len(items)] for cells in rounds]
+    order, shifts = random.permutation(size), random.permutation(size)
+    turn, a = np.divmod(np.arange(size * size), size)
+    a, b = order[a], (order[a] + shifts[turn]) % size
+    real = (a < len(users)) & (b < len(items))
+    return np.column_stack([turn[real], np.take(users, a[real]), np.take(items, b[real])])
 
 
-def plan_tasks(rounds: list[list[Cell]], sizes: np.ndarray, longest: int, random: np.random.Generator) -> list[Task]:
-    """Cut blocks into tasks of at most `longest` ratings. Neighbouring tasks come from different blocks."""
-    tasks, start = [], 0
-    for cells in rounds:
-        pieces = [cut(int(sizes[cell]), longest) for cell in cells]
-        pieces = [[own[n] for n in random.permutation(len(own))] if len(own) > 1 else own for own in pieces]
-        for turn in zip_longest(*pieces):
-            for cell, rows in zip(cells, turn, strict=True):
-                if rows:
-                    tasks.append(Task(cell, rows, start))
-                    start += rows.stop - rows.start
-    return tasks
+def plan_tasks(cells: np.ndarray, sizes: np.ndarray, longest: int, random: np.random.Generator) -> np.ndarray:
+    """Cut the blocks of a rotation into tasks of at most `longest` ratings. Neighbours come from different blocks."""
+    sizes = sizes[cells[:, 1], cells[:, 2]]
+    pieces = -(-sizes // longest)
+    cell = np.repeat(np.arange(len(cells)), pieces)
+    place = piece = np.arange(len(cell)) - (np.cumsum(pieces) - pieces)[cell]
+    if pieces.max() > 1:  # a block's pieces come in random order, and a round takes one of each block in turn
+        piece = piece[np.argsort(cell + random.random(len(cell)))]
+        order = np.lexsort((place, cells[cell, 0]))
+        cell, piece = cell[order], piece[order]
+    first, stop = (sizes[cell] * edge // pieces[cell] for edge in (piece, piece + 1))
+    return np.column_stack([cells[cell, 1:], first, stop - first, np.cumsum(stop - first) - (stop - first)])
 
 
-def predecessors(tasks: list[Task]) -> list[list[int]]:
+def predecessors(tasks: np.ndarray) -> list[list[int]]:
     """For each task, the latest earlier ones on its bands. Waiting for them gives the result of a single thread."""
     latest: dict[Cell, int] = {}
     after = []
-    for n, task in enumerate(tasks):
-        bands = list(enumerate(task.cell))
+    for n, cell in enumerate(tasks[:, :2].tolist()):
+        bands = list(enumerate(cell))
         after.append([latest[band] for band in bands if band in latest])
         latest.update(dict.fromkeys(bands, n))
     return after

@@ -38,6 +38,11 @@ def instruction_set() -> str:
     return next((name for name in ("avx512f", "avx2", "avx") if f"+{name}" in _features()), "sse2")
 
 
+def fits_in_registers(floats: int) -> bool:
+    """Whether this many take at most half of the vector registers."""
+    return floats <= {"avx512f": 16 * 16, "avx2": 8 * 8, "avx": 8 * 8}.get(instruction_set(), 8 * 4)
+
+
 class Row(types.Type):
     def __init__(self, width: int) -> None:
         self.width = width
@@ -330,3 +335,36 @@ def flush_denormals(builder: Any) -> Any:
 @_gives_nothing
 def restore_denormals(builder: Any, mode: Any) -> None:
     _control(builder, "ldmxcsr", builder.trunc(mode, _I32))
+
+
+@_operation(lambda _: types.int64)
+def claim(builder: Any, counter: Any) -> Any:
+    """Add 1 to counter[0] atomically, and return what it was."""
+    return builder.atomic_rmw("add", counter, ir.IntType(64)(1), "monotonic")
+
+
+@intrinsic
+def moved(_: Any, like: Any, address: Any, length: Any) -> Any:
+    """A one-dimensional array of the type of `like`, over memory that the caller keeps alive."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array = context.make_array(like)(context, builder, values[0])
+        array.data = builder.inttoptr(values[1], array.data.type)
+        array.nitems, array.shape = values[2], cgutils.pack_array(builder, [values[2]])
+        return array._getvalue()
+
+    return like(like, types.int64, types.int64), generate
+
+
+@intrinsic
+def call_at(_: Any, address: Any, arguments: Any) -> Any:
+    """Call the kernel at this address, which was compiled for arguments of just these types and returns a float."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        convention, kinds = context.call_conv, tuple(arguments)
+        function = builder.inttoptr(values[0], convention.get_function_type(types.float64, kinds).as_pointer())
+        return convention.call_function(
+            builder, function, types.float64, kinds, cgutils.unpack_tuple(builder, values[1])
+        )[1]
+
+    return types.float64(types.int64, arguments), generate

@@ -58,7 +58,6 @@ def softmax_coefficients(scores: Array, positives: int, negatives: int) -> float
 @functools.cache
 def softmax_kernel(variant: Variant) -> Any:
     width, storage, stochastic = variant.width, variant.storage, variant.stochastic
-    half_bytes = 2 * width
 
     def sweep(
         ratings: Array, users: Band, items: Band, step: Step, pool: Array, negatives: int, buffers: tuple[Array, Array]
@@ -87,9 +86,7 @@ def softmax_kernel(variant: Variant) -> Any:
             simd.store(user_gradient, 0, simd.zeros(width))
             for n in range(positives + negatives):
                 soon = min(n + 4, positives + negatives - 1)
-                prefetch(
-                    items, group[soon if soon < positives else soon - positives + LANES], storage, width, half_bytes
-                )
+                prefetch(items, group[soon if soon < positives else soon - positives + LANES], storage, width)
                 place = n if n < positives else n - positives + LANES
                 simd.barrier()
                 score = held_product(held, items, locate(items, group[place], storage, width), width)

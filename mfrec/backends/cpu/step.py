@@ -9,7 +9,7 @@ from mfrec.backends.cpu.simd import LANES
 from mfrec.runtime.jit import inline, kernel
 
 f32 = np.float32
-AHEAD = 10  # ratings between a prefetch and its use
+AHEAD = 20  # ratings between a prefetch and its use
 
 
 class Variant(NamedTuple):

@@ -148,7 +148,7 @@ def _copy_kernel(width: int) -> Any:
     return kernel(copy_rows, (width,))
 
 
-@inline
+@helper
 def locate(band: Band, n: int, storage: int, width: int) -> Place:
     """A row's offset in `band.factors`, in 64 bits, and whether it is held in fp32."""
     if storage == MIXED:
@@ -198,9 +198,24 @@ def held_product(held: Any, band: Band, place: Place, width: int) -> np.float32:
     return simd.total(products)
 
 
-@inline
-def prefetch(band: Band, n: int, storage: int, width: int, half_bytes: int) -> None:
+@helper
+def prefetch(band: Band, n: int, storage: int, width: int) -> None:
+    """Start fetching a row's factors and its state."""
     offset, in_fp32 = locate(band, n, storage, width)
-    simd.prefetch(band.factors, offset, half_bytes)
+    simd.prefetch(band.state, n, 1)
+    for start in range(0, width, 32):  # 32 entries of `factors` are a cache line
+        simd.prefetch(band.factors, offset + start, 1)
     if in_fp32:
-        simd.prefetch(band.factors, offset + width, half_bytes)
+        for start in range(width + width % 32, 2 * width, 32):
+            simd.prefetch(band.factors, offset + start, 1)
+
+
+@helper
+def prefetch_rating(
+    ratings: np.ndarray, n: int, streams: int, users: Band, items: Band, storage: int, width: int
+) -> None:
+    """The rows of rating n. Its user's is needed only if the rating before it in its stream has another user."""
+    soon = ratings[np.uint64(min(n, len(ratings) - 1))]
+    prefetch(items, soon.item, storage, width)
+    if soon.user != ratings[np.uint64(min(n - streams, len(ratings) - 1))].user:
+        prefetch(users, soon.user, storage, width)

@@ -24,7 +24,7 @@ from mfrec.data.disk.prepared import (
     open_prepared,
     write_index,
 )
-from mfrec.data.hold.blocks import Bands, Blocks, block_seed, deal_both, fastest_bands, shuffle, sort_into_blocks
+from mfrec.data.hold.blocks import Bands, Blocks, Plan, arrange, deal_both, fastest_bands, sort_into_blocks
 from mfrec.data.hold.ids import IdMap, to_arrow, to_numpy
 from mfrec.data.hold.record import DTYPES, REQUIRED, Columns
 from mfrec.data.hold.repeats import resolve_repeats
@@ -114,10 +114,8 @@ def _arrange(columns: Columns, a: int, sides: tuple[Bands, Bands]) -> Blocks:
     size = len(sides[0][a])
     alone = Bands(np.arange(size, dtype=np.int32), np.array([0, size]))
     local = replace(columns, user=sides[0].places[columns.user, 1].view(np.int32))
-    blocks = sort_into_blocks(local, (alone, sides[1]), True, cpu_count())
-    for _, b in blocks.cells():
-        shuffle(blocks.block(0, b), True, block_seed(0, a, b))
-    return blocks
+    blocks = sort_into_blocks(local, (alone, sides[1]), cpu_count())
+    return arrange(blocks, Plan(blocks.bands, 0, cpu_count(), by_user=True), first_band=a)
 
 
 def _append(folder: Path, ratings: np.ndarray, optional: tuple[str, ...]) -> None:

@@ -120,9 +120,9 @@ class DiskBlocks(Blocks):
     def in_order(self, a: int, b: int) -> np.ndarray:
         block = self.block(a, b)
         result = np.empty_like(block)
-        sorting.interleave(block, result)
+        sorting.interleave(block, self.plan.streams, result)
         if not self.plan.by_user:
-            shuffle(result, False, block_seed(self.plan.seed, a, b))
+            shuffle(result, block_seed(self.plan.seed, a, b))
         return result
 
 

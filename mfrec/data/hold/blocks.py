@@ -13,8 +13,8 @@ from mfrec.data.hold import sorting
 from mfrec.data.hold.record import OPTIONAL, Columns, packed_dtype
 from mfrec.runtime.threads import cut, parallel
 
-_TILE_BYTES = 720_000  # item rows of this size stay in a level 2 cache while the users stream past
-_SHORTEST_RUN = 12  # with fewer ratings of a user in a block, fetching users costs more than cached items save
+_TILE_BYTES = 2_000_000  # item rows of this size stay in a core's share of the cache while the users stream past
+_SHORTEST_RUN = 12  # with fewer ratings of a user in a block, fetching users costs more than smaller blocks save
 _SMALLEST_BLOCK = 12_000  # a block with fewer ratings is not worth handing to a thread
 
 
@@ -25,7 +25,7 @@ class Plan(NamedTuple):
     seed: int
     threads: int
     by_user: bool = False  # a block has each user's ratings together, in random order; else it is shuffled whole
-    interleaved: bool = False  # the two halves of a block by user alternate, as the SGD kernel wants them
+    streams: int = 1  # a block by user is cut into this many parts, whose ratings then take turns
     exact_bands: bool = False  # even if a prepared folder must be read into memory for it
     optional: tuple[str, ...] = ()  # the optional columns that the blocks carry
     weight_unit: float = 1.0  # what their weights are divided by
@@ -39,7 +39,7 @@ def fastest_bands(counts: tuple[np.ndarray, np.ndarray], row_bytes: int, threads
     """Enough bands for tiles that fit the cache and for a block per thread, if runs and blocks stay long enough."""
     ratings = int(counts[0].sum())
     users, items = (int(np.count_nonzero(side)) for side in counts)
-    tiles = min(math.ceil(items * row_bytes / _TILE_BYTES), ratings // (users * _SHORTEST_RUN))
+    tiles = min(math.ceil(items * row_bytes / _TILE_BYTES), ratings // (2 * users * _SHORTEST_RUN))
     return min(
         max(tiles, 2 * threads if ratings >= 2 * threads * users * _SHORTEST_RUN else threads), most_bands(ratings), 64
     )
@@ -118,47 +118,48 @@ def deal_both(counts: tuple[np.ndarray, np.ndarray], bands: int, seed: int) -> t
     return Bands.deal(counts[0], bands, random), Bands.deal(counts[1], bands, random)
 
 
-def sort_into_blocks(ratings: Columns, sides: tuple[Bands, Bands], by_user: bool, threads: int) -> Blocks:
-    """A stable counting sort by block and, if asked, by user within the block."""
+def sort_into_blocks(ratings: Columns, sides: tuple[Bands, Bands], threads: int) -> Blocks:
+    """A stable counting sort by block. Each thread counts, and then moves, its own segment of the ratings."""
     users, items = sides
-    bands = len(items)
-    # Block (a, b) has the keys from firsts[a, b]: one for each user of band a, or one in all.
-    widths = np.diff(users.starts) if by_user else np.ones(len(users), np.int64)
-    firsts = np.r_[0, np.cumsum(np.repeat(widths, bands))]
-    segments = cut(len(ratings), max(200_000, -(-len(ratings) // min(threads, 4))))
-    cursors = np.zeros((len(segments), firsts[-1] + 1), np.int64)
+    segments = cut(len(ratings), max(40_000, -(-len(ratings) // threads)))
+    cursors = np.zeros((len(segments), len(users) * len(items)), np.int64)
     result = np.empty(len(ratings), packed_dtype(ratings.optional))
 
     def visit(n: int, write: bool) -> None:
-        part = ratings[segments[n]]
+        part, own = ratings[segments[n]], cursors[n].copy()  # a copy, so that threads share no cache line
         columns = part.user, part.item, part.value, part.weight, part.time
-        layout = users.places, items.places, firsts, bands, int(by_user)
-        sorting.distribute(*columns, *layout, cursors[n], result, write, np.empty(512, np.int64))
+        sorting.distribute(*columns, users.places, items.places, len(items), own, result, write)
+        cursors[n] = own
 
     parallel(lambda n: visit(n, False), range(len(segments)), threads)
-    sorting.counts_to_cursors(cursors)
-    starts = cursors[0, firsts] if segments else np.zeros_like(firsts)
+    starts = np.r_[0, np.cumsum(cursors.sum(0))]
+    cursors[:] = starts[:-1] + np.cumsum(cursors, 0) - cursors
     parallel(lambda n: visit(n, True), range(len(segments)), threads)
     return Blocks(sides, result, starts)
 
 
-def lay_out(ratings: Columns, counts: tuple[np.ndarray, np.ndarray], plan: Plan) -> Blocks:
-    blocks = sort_into_blocks(ratings, deal_both(counts, plan.bands, plan.seed), plan.by_user, plan.threads)
+def arrange(blocks: Blocks, plan: Plan, first_band: int = 0) -> Blocks:
+    """Put each block in the plan's order, in place. `first_band` is the number that its first user band goes by."""
 
-    def arrange(cell: tuple[int, int]) -> None:
-        block = blocks.block(*cell)
-        shuffle(block, plan.by_user, block_seed(plan.seed, *cell))
-        if plan.interleaved:
-            sorting.interleave(block.view(np.uint32).copy().view(block.dtype), block)
+    def arrange_one(cell: tuple[int, int]) -> None:
+        block, seed = blocks.block(*cell), block_seed(plan.seed, cell[0] + first_band, cell[1])
+        if not plan.by_user:
+            return shuffle(block, seed)
+        runs, by_user = np.zeros((len(blocks.sides[0][cell[0]]), 2), np.int64), np.empty_like(block)
+        sorting.group_by_user(block, seed, runs, by_user)
+        sorting.interleave(by_user, plan.streams, block)
 
-    parallel(arrange, blocks.cells(), plan.threads)
+    parallel(arrange_one, blocks.cells(), plan.threads)
     return blocks
+
+
+def lay_out(ratings: Columns, counts: tuple[np.ndarray, np.ndarray], plan: Plan) -> Blocks:
+    return arrange(sort_into_blocks(ratings, deal_both(counts, plan.bands, plan.seed), plan.threads), plan)
 
 
 def block_seed(seed: int, a: int, b: int) -> int:
     return (seed << 24) + (a << 12) + b
 
 
-def shuffle(block: np.ndarray, by_user: bool, seed: int) -> None:
-    """In place: within each user's run, or over the whole block."""
-    sorting.shuffle(block, by_user, seed, np.empty(1, block.dtype))
+def shuffle(block: np.ndarray, seed: int) -> None:
+    sorting.shuffle(block, seed, np.empty(1, block.dtype))

@@ -50,11 +50,12 @@ class Coo(Store):
         return layouts[plan]
 
     def in_bands(self, sides: tuple["Bands", "Bands"], threads: int) -> "Blocks":
-        from mfrec.data.hold.blocks import sort_into_blocks
+        from mfrec.data.hold.blocks import Plan, arrange, sort_into_blocks
 
-        # Sorting by user saves fetching rows, but takes a counter for each user in each block.
+        blocks = sort_into_blocks(self.columns.only(()), sides, threads)
+        # Order by user saves fetching rows, but takes a counter for each user in each block.
         by_user = len(sides[0].rows) * len(sides[1]) < 2 * len(self)
-        return sort_into_blocks(self.columns.only(()), sides, by_user, threads)
+        return arrange(blocks, Plan(blocks.bands, 0, threads, by_user=True)) if by_user else blocks
 
     def keeping_layouts(self) -> "Coo":
         """The same ratings for many runs, which lay them out only once."""

@@ -17,66 +17,64 @@ def distribute(
     time: Array | None,
     user_places: Array,
     item_places: Array,
-    firsts: Array,
     bands: int,
-    by_user: int,
     cursors: Array,
     result: Array,
     write: bool,
-    keys: Array,
 ) -> None:
-    """Advance the cursor of each rating's key; with `write`, also put the rating where the cursor pointed.
-
-    Three short loops each go over as many ratings as the scratch array `keys` holds. In a single loop, the address of
-    each store would depend on a chain of loads. That is twice as slow on processors that do not speculate past it.
-    """
-    for start in range(0, len(value), len(keys)):
-        us, its, values = user[start:][: len(keys)], item[start:][: len(keys)], value[start:][: len(keys)]
-        for n in range(len(values)):
-            u, i = np.uint32(us[n]), np.uint32(its[n])
-            keys[n] = firsts[np.uint64(user_places[u, 0] * bands + item_places[i, 0])] + by_user * user_places[u, 1]
-        for n in range(len(values)):
-            key = np.uint64(keys[n])
-            keys[n] = cursors[key]
-            cursors[key] = keys[n] + 1
-        for n in range(len(values) if write else 0):
-            rating = result[np.uint64(keys[n])]
-            rating.user, rating.item = user_places[np.uint32(us[n]), 1], item_places[np.uint32(its[n]), 1]
-            rating.value = values[n]
+    """Advance the cursor of each rating's block; with `write`, also put the rating where the cursor pointed."""
+    for n in range(len(value)):
+        u, i = np.uint32(user[n]), np.uint32(item[n])
+        block = np.uint64(user_places[u, 0] * bands + item_places[i, 0])
+        place = np.uint64(cursors[block])
+        cursors[block] += 1
+        if write:
+            rating = result[place]
+            rating.user, rating.item, rating.value = user_places[u, 1], item_places[i, 1], value[n]
             if weight is not None:  # Numba makes these two tests when it compiles
-                rating.weight = weight[start + n]
+                rating.weight = weight[n]
             if time is not None:
-                rating.time = time[start + n]
+                rating.time = time[n]
 
 
 @kernel
-def counts_to_cursors(cursors: Array) -> None:
-    """Turn counts[segment, key] into where each starts, by key and then by segment."""
-    total = 0
-    for key in range(cursors.shape[1]):
-        for segment in range(cursors.shape[0]):
-            cursors[segment, key], total = total, total + cursors[segment, key]
-
-
-@kernel
-def shuffle(block: Array, by_user: bool, seed: int, spare: Array) -> None:
-    """Fisher-Yates within each user's run, or over the whole block. `spare` is room for one rating."""
+def shuffle(block: Array, seed: int, spare: Array) -> None:
+    """Fisher-Yates. `spare` is room for one rating."""
     counter = np.int64(mix(seed))
-    start = 0
     for n in range(1, len(block)):
-        start = n if by_user and block[n].user != block[n - 1].user else start
-        other = np.uint64(start + below(counter + n, n - start + 1))
+        other = np.uint64(below(counter + n, n + 1))
         spare[0] = block[n]
         block[n] = block[other]
         block[other] = spare[0]
 
 
 @kernel
-def interleave(source: Array, block: Array) -> None:
-    """Alternate between the two halves of `source`, so that the SGD kernel always has two users in flight."""
-    half = (len(source) + 1) // 2
-    for n in range(len(source)):
-        block[n] = source[np.uint64((n >> 1) + (n & 1) * half)]
+def group_by_user(block: Array, seed: int, runs: Array, result: Array) -> None:
+    """A counting sort by user that also shuffles each user's run: every rating takes a random place in it so far.
+
+    `runs` has two zeros for each user, which become the start of the user's run and its cursor.
+    """
+    for n in range(len(block)):
+        runs[block[n].user, 1] += 1
+    total, counter = 0, np.int64(mix(seed))
+    for user in range(len(runs)):
+        runs[user, 0], runs[user, 1], total = total, total, total + runs[user, 1]
+    for n in range(len(block)):
+        start, place = runs[block[n].user, 0], runs[block[n].user, 1]
+        runs[block[n].user, 1] = place + 1
+        other = np.uint64(start + below(counter + place, place - start + 1))
+        result[np.uint64(place)] = result[other]
+        result[other] = block[n]
+
+
+@kernel
+def interleave(source: Array, streams: int, block: Array) -> None:
+    """Cut `source` into this many parts, and take one rating from each in turn."""
+    place = 0
+    for stream in range(streams):
+        for n in range(stream, len(source), streams):
+            block[np.uint64(n)] = source[np.uint64(place)]
+            place += 1
 
 
 @kernel
