@@ -15,6 +15,7 @@ import peers
 
 SYNTHETIC = [
     "rate",
+    "serial",
     "avx2",
     "techniques",
     "precision",
@@ -25,7 +26,7 @@ SYNTHETIC = [
     "disk",
     "cluster",
 ]
-REAL = ["time_to_rmse", "accuracy", "lists", "lists_speed", "updates", "races"]
+REAL = ["time_to_rmse", "start", "accuracy", "lists", "lists_speed", "updates", "races"]
 
 
 def publish(name, table):

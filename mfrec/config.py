@@ -14,7 +14,7 @@ from mfrec.errors import InputError, suggest
 from mfrec.objectives.losses import LOSSES, Loss
 from mfrec.objectives.optimizers import OPTIMIZERS, USUAL_EPOCHS, Optimizer
 
-MAX_FACTORS = 1024
+USUAL_FACTORS, MAX_FACTORS = 128, 1024
 MAX_WEIGHT = 1e18
 MOST_BANDS = 1024  # of users, and of items
 DEFAULT_HOLDOUT = 0.1
@@ -65,6 +65,8 @@ class Rule:
                 return os.fspath(value)
             wanted = "text"
         else:
+            if type(value) is self.kind and self.low <= value <= min(self.high, 2**53):  # type: ignore[operator]
+                return value
             try:
                 number = float(value) if isinstance(value, numbers.Real | str) and type(value) is not bool else math.nan
             except (ValueError, OverflowError):
@@ -114,8 +116,9 @@ class Settings:
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
-            checked = setting.default if value is None else rule_of(setting).check(setting.name, value)
-            object.__setattr__(self, setting.name, checked)
+            if value is not setting.default:
+                checked = setting.default if value is None else rule_of(setting).check(setting.name, value)
+                object.__setattr__(self, setting.name, checked)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as files and output have them."""
@@ -132,7 +135,7 @@ class Config(Settings):
     """The model, how it is trained, and where. `resolved` fills the defaults that depend on other settings."""
 
     goal: str = _setting(None, str, "Model", "Predict ratings, or make lists that people pick from. Default: ratings, if the file has any.", choices="ratings lists")
-    factors: int = _setting(128, int, "Model", "Factors per user and per item.", 1, MAX_FACTORS)
+    factors: int = _setting(None, int, "Model", "Factors per user and per item. Default: 128.", 1, MAX_FACTORS)
     biases: bool = _setting(True, bool, "Model", "Learn a bias per user and per item.")
     standardize: bool = _setting(True, bool, "Model", "Train on ratings scaled to mean 0 and deviation 1.")
     audience_factors: bool = _setting(None, bool, "Model", "Fix 16 of each item's factors by who rated it. Default: on from 32 factors, unless with sgd, softmax or lists.")
@@ -141,6 +144,7 @@ class Config(Settings):
     keep_seen: bool = _setting(True, bool, "Model", "Store each user's items, to leave them out of recommendations.")
 
     epochs: int = _setting(None, int, "Training", "Passes over the training ratings. Default: 20; 10 for lists; 40 for softmax.", 1, 1_000_000)
+    quick: bool = _setting(None, bool, "Training", "Choose a short run for the density of the ratings, with fewer factors and no trial of the penalty.")
     patience: int = _setting(None, int, "Training", "Stop after this many epochs without a better validation RMSE or NDCG, and keep the best.", 1, 1_000_000)
     optimizer: str = _setting("rowwise", str, "Training", " ".join(f"{name}: {own.purpose}." for name, own in OPTIMIZERS.items()), choices=OPTIMIZERS)
     lr: float = _setting(None, float, "Training", "Initial step. Default: chosen for the optimizer and the epochs.", 1e-12, 1e6)
@@ -176,7 +180,9 @@ class Config(Settings):
         if isinstance(self.half_life, numbers.Real):
             object.__setattr__(self, "half_life", str(self.half_life))
         super().__post_init__()
-        if self.audience_factors and self.factors <= AUDIENCE_FACTORS:
+        if self.factors is None and not self.quick:
+            object.__setattr__(self, "factors", USUAL_FACTORS)
+        if self.audience_factors and (self.factors or USUAL_FACTORS) <= AUDIENCE_FACTORS:
             raise InputError(f"--audience-factors takes {AUDIENCE_FACTORS} of the factors, so it needs more --factors than that.")
         if self.half_life:
             parse_duration(self.half_life)
@@ -207,7 +213,8 @@ class Config(Settings):
     def resolved(self) -> "Config":
         defaults: dict[str, Any] = {
             "epochs": USUAL_EPOCHS,
-            "audience_factors": self.factors >= 2 * AUDIENCE_FACTORS,
+            "factors": USUAL_FACTORS,
+            "audience_factors": (self.factors or USUAL_FACTORS) >= 2 * AUDIENCE_FACTORS,
             "workers": 2 if self.backend == "ray" else None,
             "rounding": "stochastic" if self.precision == "fp16" else "nearest",
             "threshold": 3 if self.precision == "switch" else 20,

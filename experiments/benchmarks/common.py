@@ -33,7 +33,10 @@ def shape(name):
 
 def seconds(work):
     start = time.perf_counter()
-    work()
+    try:
+        work()
+    except TimeoutError:  # see rivals.fit_libmf
+        return seconds(work)
     return time.perf_counter() - start
 
 

@@ -5,6 +5,7 @@ import functools
 import io
 import os
 import sys
+import threading
 import warnings
 
 import numba
@@ -31,7 +32,12 @@ def libmf_matrix(coo):
 def fit_libmf(matrix, factors=128, epochs=10, reg=0.05):
     penalties = {"lambda_p1": 0, "lambda_q1": 0, "lambda_p2": reg, "lambda_q2": reg}
     model = _libmf().MF(k=factors, nr_threads=THREADS, nr_bins=20, nr_iters=epochs, quiet=True, **penalties)
-    model.fit(matrix)
+    # Now and then LIBMF's threads all wait for each other, for good. Such a fit is left asleep.
+    fitting = threading.Thread(target=model.fit, args=(matrix,), daemon=True)
+    fitting.start()
+    fitting.join(3 + len(matrix) * (epochs + 10) / 3e6)
+    if fitting.is_alive():
+        raise TimeoutError("LIBMF hung")
 
     def predict(user, item):
         """NaN for an unseen row, where LIBMF predicts the mean."""

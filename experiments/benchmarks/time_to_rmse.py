@@ -1,6 +1,7 @@
 """Time from arrays in memory to the test RMSE of a tuned LIBMF.
 
-LIBMF's penalty is chosen on a slice of the training file. Everyone else takes the first rung of a ladder of
+LIBMF's penalty is chosen on a slice of the training file. mfrec has configs/fast.yaml alone. Each other peer takes
+the first rung of a ladder of
 settings, cheapest first, that matches LIBMF on that slice; or else their best rung.
 """
 
@@ -20,12 +21,7 @@ from mfrec.runtime.yamlfile import read_yaml
 SEEDS = 5
 FAST = read_yaml(CONFIGS / "fast.yaml")
 LADDERS = {
-    "mfrec": [
-        FAST,
-        FAST | {"factors": 64, "epochs": 6, "lr": None},
-        FAST | {"factors": 64, "epochs": 12, "lr": None},
-        {},
-    ],
+    "mfrec": [FAST],
     "Surprise": [
         {"n_factors": 50, "n_epochs": 10, "lr_all": 0.005, "reg_all": 0.05, "init_std_dev": 0.02},
         {"n_factors": 100, "n_epochs": 25, "lr_all": 0.01, "reg_all": 0.06, "init_std_dev": 0.02},
@@ -62,7 +58,10 @@ def arrays(train, test):
 def trial(fit, train, test):
     """(seconds, RMSE)"""
     start = time.perf_counter()
-    predict = fit()
+    try:
+        predict = fit()
+    except TimeoutError:  # see rivals.fit_libmf
+        return trial(fit, train, test)
     spent = time.perf_counter() - start
     predictions = np.nan_to_num(predict(*test[:2]), nan=train[2].mean()).clip(train[2].min(), train[2].max())
     return spent, float(np.sqrt(np.mean((predictions - test[2]) ** 2, dtype=np.float64)))
@@ -102,8 +101,12 @@ def run(folder):
         found = {peer: [statistics.median(v) for v in zip(*own, strict=True)] for peer, own in trials.items()}
         (ours, our_rmse), (theirs, target) = found["mfrec"], found["LIBMF"]
         cells = [f"{spent:.3f} s, {rmse:.4f}{'' if rmse <= target else ' ✗'}" for spent, rmse in found.values()]
-        rows.append([name, *cells, 1 + LADDERS["mfrec"].index(chosen["mfrec"])])
+        rows.append([name, *cells])
         sooner = f"**{theirs / ours:.1f}×**" if our_rmse <= target else "not reached"
         headline.append([name, f"{len(whole):,}", *cells[:2], sooner])
-    yield "time-to-rmse", table(["Time, test RMSE", *trials, "mfrec's rung"], rows)
+    ratios = [float(row[-1].strip("*×")) for row in headline if row[-1] != "not reached"]
+    headline += [["Geometric mean", "", "", "", f"**{statistics.geometric_mean(ratios):.1f}×**"]] * (
+        len(ratios) == len(rows)
+    )
+    yield "time-to-rmse", table(["Time, test RMSE", *trials], rows)
     yield "headline", table(["Real data", "Ratings", "Tuned LIBMF: time, RMSE", "mfrec", "Sooner"], headline)

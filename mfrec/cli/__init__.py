@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Commands import what they need when they run, so --help is quick."""
 
+import gc
 import os
 import sys
 import warnings
@@ -14,7 +15,7 @@ from mfrec.errors import InputError, MfrecError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for panel, commands in {
-    "Train": [training.train, training.update, studies.tune, studies.experiment],
+    "Train": [training.train, training.update, studies.tune, studies.experiment, training.warm],
     "Use a model": [models.evaluate, models.predict, lists.recommend, lists.similar, models.export],
     "Data": [data.inspect, data.split, data.prepare, data.fetch, data.synth],
 }.items():
@@ -60,4 +61,9 @@ def main() -> None:
     # Our own threads call BLAS, one tile each. Its idle threads would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(run(sys.argv[1:]))
+    # Imports make many objects that all stay alive. Looking for garbage among them, early and again at the exit,
+    # would take a fifth of a short command.
+    gc.set_threshold(200_000)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

@@ -41,6 +41,8 @@ def _introduce(trainer: "Trainer", facts: "Overview", asked: Config, run: Run) -
         ]
         flags = " ".join(f"--{name.replace('_', '-')} {trainer.config[name]}" for name in names)
         note(f"The goal is lists{f', with {used}' if used else ''}: {flags}")
+    elif asked.quick:
+        note("--quick chose --factors {factors} --epochs {epochs} --lr {lr:g} --reg {reg:g}.".format(**trainer.config))
     elif asked.reg is None and trainer.config["reg"] != asked.resolved().reg:
         note("A trial on a sample chose --reg {reg:g} --reg-count {reg_count:g}.".format(**trainer.config))
     if run.resume:

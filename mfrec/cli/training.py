@@ -85,11 +85,13 @@ def _point_out_idle(flags: dict[str, Any], config: Config) -> None:
 
 
 def _train_once(source: Any, settings: dict[str, Any], flags: dict[str, Any], out: str | None) -> dict[str, Any]:
+    from mfrec.backends.cpu.ahead import compiling_ahead
     from mfrec.training.trainer import overview, train_on_all
 
     asked, _, run = sort_settings(settings, Config, Reading, Run)
     by_default = run.test is None and run.holdout is None
-    with mfrec.Trainer(source, **settings | ({"holdout": DEFAULT_HOLDOUT} if by_default else {})) as trainer:
+    settings = settings | ({"holdout": DEFAULT_HOLDOUT} if by_default else {})
+    with compiling_ahead(asked), mfrec.Trainer(source, **settings) as trainer:
         config = Config.from_dict(trainer.config)
         _point_out_idle(flags, config)
         if by_default:
@@ -141,3 +143,15 @@ def update(
     note(f"Saved the model to {out}.")
     before, after = old.describe(), new.describe()
     print_facts({f"new_{name}": after[name] - before[name] for name in ("ratings", "users", "items")}, json)
+
+
+@with_flags(Config, without=["workers", "address", "backend"])
+def warm(config: ConfigFile = None, **flags: Any) -> None:
+    """Compile the kernels now, as in a container image, so that no first run waits for them.
+
+    That covers the settings that you give; or else the default, the quick setting and lists.
+    """
+    from mfrec.studies.warm import warm_up
+
+    for name in warm_up(merged(config, flags)):
+        note(f"Compiled the kernels for {name}.")

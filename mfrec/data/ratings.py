@@ -102,7 +102,7 @@ def _batch_of(given: Mapping[str, Any], events: Mapping[str, float] | None = Non
     if len({len(column) for column in columns.values()}) > 1:
         lengths = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())
         raise InputError(f"The columns differ in length: {lengths}.")
-    return parse_batch(columns, events=events)
+    return parse_batch(columns, events=events, threads=cpu_count() if len(columns["user"]) > 300_000 else 1)
 
 
 def read_ratings(

@@ -1,15 +1,19 @@
 """The processors and memory that this process may really use, inside a container too."""
 
+import contextlib
 import math
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from mfrec.errors import InputError
 
 CGROUP = Path("/sys/fs/cgroup")
 PROC = Path("/proc")
+_threads = ContextVar("threads", default=0)
 
 
 def _numbers(*paths: Path) -> list[int]:
@@ -28,8 +32,20 @@ def _groups() -> list[Path]:
     return [CGROUP / part for part in (path, *path.parents)]
 
 
+@contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Within this, a model's methods use this many threads, and not all that the process may."""
+    token = _threads.set(count)
+    try:
+        yield
+    finally:
+        _threads.reset(token)
+
+
 def cpu_count() -> int:
-    """Processors allowed by the affinity mask and by the CPU quota."""
+    """Processors allowed by the affinity mask and by the CPU quota; within `using_threads`, that number."""
+    if chosen := _threads.get():
+        return chosen
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [_numbers(group / "cpu.max") for group in _groups()]
     quotas.append(_numbers(CGROUP / "cpu/cpu.cfs_quota_us", CGROUP / "cpu/cpu.cfs_period_us"))
@@ -59,5 +75,6 @@ def size_text(size: float) -> str:
 
 
 def check_memory(size: float, remedy: str) -> None:
-    if size > (limit := memory_limit()):
+    # Reading the limits takes as long as training on 20,000 ratings, and any process that runs has this much.
+    if size > 1e8 and size > (limit := memory_limit()):
         raise InputError(f"This needs about {size_text(size)} of memory, but only {size_text(limit)} is here. {remedy}")

@@ -1,5 +1,6 @@
 """Compiling kernels with Numba, with a cache that is safe to hit."""
 
+import contextlib
 import functools
 import hashlib
 import time
@@ -10,6 +11,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.caching import FunctionCache
 
 # Kernels allocate nothing, so reference counting (_nrt) is off. fastmath would delete tests for NaN.
 _OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
@@ -21,6 +23,18 @@ def _fingerprint(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:10]
 
 
+class _Cache(FunctionCache):
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """Numba's own first loads all that it could compile, SciPy included. That takes 0.3 s, and a hit needs none."""
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
+
+
+def is_cached(function: Any) -> bool:
+    """Whether a kernel has been compiled on this machine before, for any types."""
+    return isinstance(function._cache, _Cache) and bool(function._cache._cache_file._load_index())
+
+
 def kernel(function: Any, variant: tuple[object, ...] = ()) -> Any:
     """Compile on first call and cache on disk. A kernel may call helpers of its own folder and of this file.
 
@@ -29,10 +43,10 @@ def kernel(function: Any, variant: tuple[object, ...] = ()) -> Any:
     """
     folder = Path(function.__code__.co_filename).parent
     function.__qualname__ = "_".join([function.__name__, *map(str, variant), _fingerprint(folder)])
-    try:
-        return numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
-    except RuntimeError:  # no writable cache folder
-        return numba.njit(**_OPTIONS)(function)
+    compiled = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
+    with contextlib.suppress(RuntimeError):  # no writable cache folder
+        compiled._cache = _Cache(function)
+    return compiled
 
 
 def inline(function: Callable[..., Any]) -> Any:
@@ -42,7 +56,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
 def helper(function: Callable[..., Any]) -> Any:
     """A function that kernels call. It compiles faster than an `inline` one, and LLVM still pastes it in."""
-    return numba.njit(forceinline=True, **_OPTIONS)(function)
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
 @helper

@@ -60,6 +60,14 @@ def parallel(
     return results
 
 
+def beside(work: Callable[[], Result], threads: int) -> Callable[[], Result]:
+    """Start `work` on another thread, if there may be one. Returns a function that waits for its result."""
+    future = None
+    with contextlib.suppress(RuntimeError):  # as in `parallel`
+        future = _pool(os.getpid()).submit(work) if threads > 1 else None
+    return future.result if future else work
+
+
 def cut(count: int, most: int) -> list[slice]:
     """Slices of near-equal length, at most `most` each, that cover range(count) exactly once."""
     pieces = -(-count // most)

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,14 +15,17 @@ from mfrec.errors import MfrecError
 from mfrec.model.signals import TILE, Trend, half_life_in_ticks, half_life_of_newest, present
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.objectives.fitting import with_recent_taste
-from mfrec.runtime.threads import cut
+from mfrec.runtime.threads import beside, cut
 from mfrec.training.loop import Loop
 from mfrec.training.signals import Signals
 
 
-def to_weights(state: State, loop: Loop, keep_seen: bool, trend: Trend | None = None) -> Weights:
-    """Rows without ratings are left out: to a model they are unknown. The state's arrays are used up."""
+def to_weights(export: Callable[[], State], loop: Loop, keep_seen: bool, trend: Trend | None = None) -> Weights:
+    """Rows without ratings are left out: to a model they are unknown. `export` gives a state that may be used up."""
     job, signals, config = loop.job, loop.signals, loop.config
+    # Listing the seen items takes one thread, so it runs beside the export.
+    listing = beside(lambda: _seen(job.ratings, signals) if keep_seen else None, config.threads)
+    state, seen = export(), listing()
     if signals:
         trend = signals.trend(config.half_life)
         state[1].bias[:] = trend.biases(config.trend or 0)
@@ -30,7 +34,6 @@ def to_weights(state: State, loop: Loop, keep_seen: bool, trend: Trend | None = 
             for rows in cut(len(recent), 1 << 14):
                 state[0].factors[rows] = with_recent_taste(state[0].factors[rows], recent[rows], config.recency)
     users, items = (_side(state[n], job.ratings.ids[n], job.counts[n], job.scale.unit) for n in (0, 1))
-    seen = _seen(job.ratings, signals) if keep_seen else None
     trend = trend and trend._replace(popularity=trend.popularity[job.counts[1] > 0])
     return Weights(users, items, job.scale, seen, trend, signals.strength if signals else None)
 

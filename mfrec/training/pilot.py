@@ -12,12 +12,13 @@ from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Store
 from mfrec.training.clock import Clock
 from mfrec.training.loop import Loop
+from mfrec.training.quick import quick_settings
 
 FEWEST = 3_000  # ratings: fewer cannot tell two penalties apart
 SAMPLE = (15_000, 100_000)  # a quarter of the ratings, within these bounds
 HELD_OUT = 0.15
 EPOCHS = 8
-FACTORS = 64
+MOST_FACTORS = 128  # up to here the trial has the run's own width, and so compiles no second kernel
 LADDERS = ((2, 4), (1 / 3, 1 / 9, 1 / 27))  # multiples of the default, for noisy and for clean ratings
 
 
@@ -52,7 +53,9 @@ def penalty_multiple(ratings: Store, asked: Config) -> float:
     shared: dict[str, Any] = {
         name: getattr(config, name) for name in ("seed", "biases", "audience_factors", "reg_count")
     }
-    short = Config(factors=min(config.factors, FACTORS), epochs=EPOCHS, backend="cpu", threads=1, **shared).resolved()
+    short = Config(
+        factors=min(config.factors, MOST_FACTORS), epochs=EPOCHS, backend="cpu", threads=1, **shared
+    ).resolved()
     loop = Loop(train, short, {}, Clock())
     loop.backend.watch("held", held)
     start = loop.export()
@@ -79,6 +82,7 @@ def penalty_multiple(ratings: Store, asked: Config) -> float:
 
 def resolve_for(ratings: Store, asked: Config, run: Run) -> Config:
     """`asked.resolved()`, with the defaults that depend on the data fitted to it. Giving reg turns that off."""
+    asked = quick_settings(ratings, asked) if asked.quick else asked
     if asked.goal == "lists":
         from mfrec.training.search import settings_for_lists
 

@@ -20,7 +20,7 @@ from mfrec.model.metrics import Metrics, baselines_of, measure_ranking
 from mfrec.model.model import Model
 from mfrec.model.weights import Weights
 from mfrec.runtime.files import Paths
-from mfrec.runtime.host import cpu_count
+from mfrec.runtime.host import cpu_count, using_threads
 from mfrec.runtime.yamlfile import over_config
 from mfrec.training.checkpoint import Checkpoint, claim
 from mfrec.training.clock import Clock
@@ -30,6 +30,7 @@ from mfrec.training.initial import initial_state
 from mfrec.training.loop import Loop, Record, Start
 from mfrec.training.memory import check_fits
 from mfrec.training.pilot import resolve_for
+from mfrec.training.quick import quick_settings
 
 PATIENCE_SHARE = 0.05  # of the training ratings, for patience without a validation file
 
@@ -57,15 +58,15 @@ class Trainer:
         check_runnable(self._asked.resolved())
         if self._run.checkpoint:
             claim(self._run.checkpoint)
-        threads = self._asked.threads or cpu_count()
+        self._threads = threads = self._asked.threads or cpu_count()
         with self._clock.phase("read"):
             self._train = self._read(ratings, reading, threads)
             self._held = self._read_held_out(reading, threads)
-        with self._clock.phase("prepare"):
+        with self._clock.phase("prepare"), using_threads(threads):
             self._hold_out()
             per_worker = max(1, threads // (self._asked.resolved().workers or 1))
             asked = replace(self._asked, threads=self._asked.threads or per_worker)
-            check_fits(self._train, asked)
+            check_fits(self._train, (quick_settings(self._train, asked) if asked.quick else asked))
             resuming = self._run.resume and os.path.exists(self._run.checkpoint)
             self._loop = self._resume(asked) if resuming else self._begin(asked)
         self._model: Model | None = None
@@ -117,7 +118,7 @@ class Trainer:
     def _validation_ndcg(self, loop: Loop) -> float:
         from mfrec.model.ranking import Ranker
 
-        ranker = Ranker(to_weights(loop.export(), loop, keep_seen=True), loop.config.objective)
+        ranker = Ranker(to_weights(loop.export, loop, keep_seen=True), loop.config.objective)
         options, relevant = Ranking(self._run.top), self._run.relevant
         return measure_ranking(ranker, self._held["validation"], options, relevant, baselines=False)["ndcg"]
 
@@ -169,7 +170,8 @@ class Trainer:
         self._check_ready()
         loop = self._loop
         self._status = _Status.IN_EPOCH
-        record = next(loop.epochs(), None)
+        with using_threads(self._threads):
+            record = next(loop.epochs(), None)
         self._status = _Status.READY
         if record is None:
             raise StopIteration
@@ -186,13 +188,13 @@ class Trainer:
             self._check_ready()
             loop = self._loop
             trend = usual_trend(self._train) if self._ranks and not loop.signals else None
-            self._model = self._finish(to_weights(loop.kept_state(), loop, loop.config.keep_seen, trend))
+            self._model = self._finish(to_weights(loop.kept_state, loop, loop.config.keep_seen, trend))
         return self._model
 
     def report(self) -> dict[str, Any]:
         """The object that `mfrec train --json` prints, for the model as it stands."""
         loop, model = self._loop, self.model()
-        with self._clock.phase("evaluate"):
+        with self._clock.phase("evaluate"), using_threads(self._threads):
             test = self._held.get("test")
             metrics = (
                 Metrics() if test is None else model.evaluate(Ratings(test), self._run.top, relevant=self._run.relevant)

@@ -11,7 +11,7 @@ from mfrec.backends.cpu import claims, schedule, sgd, sgd_half, simd
 from mfrec.backends.cpu.reductions import error_kernel, sum_kernel
 from mfrec.backends.cpu.schedule import COUNT, FIRST, ITEM_BAND, USER_BAND, Cell, Turn
 from mfrec.backends.cpu.step import Step, Variant, set_steps
-from mfrec.backends.cpu.tables import Band, promoted
+from mfrec.backends.cpu.tables import Band, aligned, promoted
 from mfrec.config import AUDIENCE_FACTORS, BASELINES, Config
 from mfrec.data.hold.blocks import Blocks
 from mfrec.errors import InputError
@@ -169,10 +169,15 @@ class Engine:
         """As Backend.sums, for each band with ratings. A thread takes whole bands, so threads change no result."""
         blocks, columns = self.blocks, other.shape[1]
         kernel, sizes = sum_kernel(columns), blocks.sizes.T if side else blocks.sizes
-        sources = {n: other.take(blocks.sides[1 - side][n], 0).ravel() for n in np.flatnonzero(sizes.any(0)).tolist()}
+        # Rows of 16 columns are aligned, since one that straddled two cache lines would halve the speed.
+        sources = {}
+        for n in np.flatnonzero(sizes.any(0)).tolist():
+            sources[n] = aligned(len(rows := blocks.sides[1 - side][n]) * columns, np.float32)
+            other.take(rows, 0, sources[n].reshape(-1, columns), "clip")
 
         def add_up(band: int) -> np.ndarray:
-            sums = np.zeros(len(blocks.sides[side][band]) * columns, np.float32)
+            sums = aligned(len(blocks.sides[side][band]) * columns, np.float32)
+            sums[:] = 0
             for n in np.flatnonzero(sizes[band]).tolist():
                 block = blocks.block(*((n, band) if side else (band, n)))
                 kernel(block, side, sources[n], self.scale.mean, weight / self.scale.unit, sums)

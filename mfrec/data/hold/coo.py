@@ -8,7 +8,7 @@ import numpy as np
 
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.record import Columns
-from mfrec.data.hold.store import Origin, Store, held_out_count
+from mfrec.data.hold.store import Origin, Spread, Store, held_out_count
 from mfrec.errors import InputError
 from mfrec.runtime.host import check_memory
 from mfrec.runtime.threads import cut
@@ -34,6 +34,10 @@ class Coo(Store):
 
     def __len__(self) -> int:
         return len(self.columns)
+
+    def spread(self) -> Spread:
+        """Without the summary, which would count rows for nothing if these ratings are about to be split."""
+        return Spread(float(self.value.min()), float(self.value.mean()), float(self.value.max()))
 
     def batches(self, optional: tuple[str, ...] = ()) -> Iterator[Columns]:
         return (self.columns.only(optional)[rows] for rows in cut(len(self), 1 << 22))

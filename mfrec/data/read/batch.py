@@ -14,7 +14,7 @@ from mfrec.data.hold.store import Origin
 from mfrec.data.read.roles import HEADER_WEIGHT, ColumnFinder
 from mfrec.data.read.values import parse_events, parse_ratings, parse_times, parse_weights
 from mfrec.errors import InputError
-from mfrec.runtime.threads import parallel
+from mfrec.runtime.threads import beside, parallel
 
 
 class Batch(NamedTuple):
@@ -22,6 +22,7 @@ class Batch(NamedTuple):
     names: tuple[pa.Array, pa.Array]
     rated: bool  # its values come from a column, and are not just 1
     origin: Origin
+    distinct: bool = False  # no name is there twice, as one may be once its padding is trimmed
 
 
 def parse_batch(
@@ -29,6 +30,7 @@ def parse_batch(
     where: Callable[[BadValue], str] | None = None,
     events: Mapping[str, float] | None = None,
     ids: Callable[[Any, str], Coded] = encode,
+    threads: int = 1,
 ) -> Batch:
     """Convert columns, keyed by role. `where` gives a bad value's place in its file, and `events` their weights.
 
@@ -41,7 +43,8 @@ def parse_batch(
         return str(error)
 
     try:
-        user, item = ids(columns["user"], "user"), ids(columns["item"], "item")
+        items = beside(lambda: ids(columns["item"], "item"), threads)
+        user, item = ids(columns["user"], "user"), items()
         value = parse_ratings(columns["rating"]) if "rating" in columns else np.ones(len(user.codes), np.float32)
         weights = [parse_weights(columns["weight"], "weight")] if "weight" in columns else []
         weights += [parse_events(columns["event"], events)] if events else []
@@ -58,7 +61,11 @@ def parse_batch(
         origin = origin._replace(why_no_weights=explain(error))
     weight = functools.reduce(np.multiply, weights) if weights else None
     return Batch(
-        Columns(user.codes, item.codes, value, weight, time), (user.names, item.names), "rating" in columns, origin
+        Columns(user.codes, item.codes, value, weight, time),
+        (user.names, item.names),
+        "rating" in columns,
+        origin,
+        ids is encode,
     )
 
 
@@ -102,13 +109,13 @@ class Numbering:
 
     def _merge(self, batches: list[Batch]) -> Iterator[Batch]:
         def merge(side: int) -> list[np.ndarray]:
-            self.ids[side], indices = self.ids[side].extended([batch.names[side] for batch in batches])
             codes = [batch.columns.item if side else batch.columns.user for batch in batches]
-            if len(batches) == 1 and len(indices[0]) == len(self.ids[side]) and not known[side]:
-                return codes  # a lone batch of distinct names has the right indices already
+            if len(batches) == 1 and batches[0].distinct and not len(self.ids[side]):  # it is numbered already
+                self.ids[side] = IdMap(batches[0].names[side])
+                return codes
+            self.ids[side], indices = self.ids[side].extended([batch.names[side] for batch in batches])
             return [index.take(own) for index, own in zip(indices, codes, strict=True)]
 
-        known = [len(ids) for ids in self.ids]
         for batch, user, item in zip(batches, *parallel(merge, (0, 1), self._threads), strict=True):
             names = self.ids[0].names, self.ids[1].names
             yield batch._replace(columns=replace(batch.columns, user=user, item=item), names=names)

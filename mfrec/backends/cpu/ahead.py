@@ -1,0 +1,59 @@
+"""Compiling a run's last kernels in a second process, while the first reads the ratings and compiles the others.
+
+Numba compiles one function at a time in a process. The two meet in its cache on disk.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mfrec.backends.base import FP32
+from mfrec.backends.cpu import tables
+from mfrec.backends.cpu.engine import training_kernel, variant_of
+from mfrec.backends.cpu.reductions import error_kernel
+from mfrec.backends.cpu.step import Step, Variant
+from mfrec.config import Config
+from mfrec.data.hold.record import packed_dtype
+from mfrec.objectives.scale import Scale
+from mfrec.runtime.host import cpu_count
+from mfrec.runtime.jit import is_cached
+
+
+def compile_for(variant: Variant) -> None:
+    """By one update of one pair of rows."""
+    places = np.zeros(0 if variant.storage == FP32 else 2, np.int64)
+    nothing, ratings = np.empty(0, np.float32), np.zeros(1, packed_dtype())
+    band = tables.Band(
+        np.zeros(2 * variant.width, np.uint16), places, np.zeros(1, tables.STATE), np.zeros(1, np.int32), nothing
+    )
+    floats: Any = np.zeros(6, np.float32)
+    training_kernel(variant)(ratings, band, band, Step._make([*floats, 0, False, 32, 0]), (nothing, nothing))
+    error_kernel(variant.width, variant.storage)(ratings, band, band, Scale(0.0, 1.0, 0.0, 1.0))
+
+
+@contextlib.contextmanager
+def compiling_ahead(asked: Config) -> Iterator[None]:
+    """Does nothing once the kernels are cached, or where it cannot be known yet which the run will need."""
+    config = asked.resolved()
+    plain = config.objective.pointwise and not config.step_rule.moments and not config.quick
+    variant = variant_of(config, clipped=False)
+    if not plain or config.backend not in ("auto", "cpu") or cpu_count() < 2 or is_cached(training_kernel(variant)):
+        yield
+        return
+    command = [sys.executable, "-P", "-m", __name__, json.dumps(variant)]
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as helper:
+        try:
+            yield
+        finally:
+            helper.kill()  # the cache is written under temporary names, and whatever is missing gets compiled here
+
+
+if __name__ == "__main__":
+    compile_for(Variant(*json.loads(sys.argv[1])))

@@ -1,0 +1,28 @@
+"""Filling the cache of compiled kernels, by short runs on synthetic ratings."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mfrec.config import Config
+from mfrec.data.ratings import Ratings
+from mfrec.data.synthetic import synthesize
+from mfrec.training import quick
+from mfrec.training.trainer import Trainer, finished
+
+# With so many threads even this run has enough tasks to claim them in the compiled loop, as large runs do.
+_SHORT = {"epochs": 2, "holdout": 0.1, "threads": 64, "backend": "cpu", "workers": None, "address": None}
+
+
+def warm_up(settings: dict[str, Any]) -> Iterator[str]:
+    """Yields the name of each run once it is done."""
+    coo = synthesize("sample", 500_000)
+    ratings = Ratings.from_arrays(coo.user, coo.item, coo.value)
+    runs = {"your settings": settings} if settings else {"the default": {}, "lists": {"goal": "lists", "reg": 1.7}}
+    if not settings or settings.get("quick"):
+        for name in ("SPARSE", "THIN", "RICH", "DENSE"):
+            runs[f"--quick on {name.lower()} ratings"] = getattr(quick, name)[0] | settings | {"quick": True}
+    for name, own in runs.items():
+        own = {key: value for key, value in own.items() if key in vars(Config())}
+        with finished(Trainer(ratings, **own | _SHORT)) as trainer:
+            trainer.model().recommend("1")
+        yield name
