@@ -26,7 +26,7 @@ SYNTHETIC = [
     "disk",
     "cluster",
 ]
-REAL = ["time_to_rmse", "start", "accuracy", "lists", "lists_speed", "updates", "races"]
+REAL = ["time_to_rmse", "other_peers", "start", "accuracy", "lists", "lists_speed", "updates", "races"]
 
 
 def publish(name, table):

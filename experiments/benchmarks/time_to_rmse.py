@@ -1,12 +1,10 @@
 """Time from arrays in memory to the test RMSE of a tuned LIBMF.
 
-LIBMF's penalty is chosen on a slice of the training file. mfrec has configs/fast.yaml alone. Each other peer takes
-the first rung of a ladder of
-settings, cheapest first, that matches LIBMF on that slice; or else their best rung.
+LIBMF's penalty is chosen on a slice of the training file. mfrec has configs/fast.yaml.
 """
 
 import itertools
-import statistics
+import math
 import time
 from functools import partial
 
@@ -18,29 +16,13 @@ from benchmarks import rivals
 from benchmarks.common import CONFIGS, THREADS, table
 from mfrec.runtime.yamlfile import read_yaml
 
-SEEDS = 5
+SEEDS = 9
 FAST = read_yaml(CONFIGS / "fast.yaml")
-LADDERS = {
-    "mfrec": [FAST],
-    "Surprise": [
-        {"n_factors": 50, "n_epochs": 10, "lr_all": 0.005, "reg_all": 0.05, "init_std_dev": 0.02},
-        {"n_factors": 100, "n_epochs": 25, "lr_all": 0.01, "reg_all": 0.06, "init_std_dev": 0.02},
-    ],
-    "cmfrec": [{"k": k, "lambda_": reg, "niter": steps} for k, steps in ((20, 4), (50, 10)) for reg in (12, 30, 70)],
-    "cornac": [
-        {"k": k, "max_iter": epochs, "learning_rate": lr, "lambda_reg": reg}
-        for k, epochs, lr in ((50, 10, 0.005), (100, 25, 0.01), (100, 25, 0.001))
-        for reg in (0.04, 0.08)
-    ],
-}
 
 
 def fit_mfrec(user, item, value, **settings):
     ratings = mfrec.Ratings.from_arrays(user, item, value)
     return mfrec.train(ratings, threads=THREADS, backend="cpu", **settings).predict
-
-
-FITS = {"mfrec": fit_mfrec, "Surprise": rivals.fit_surprise, "cmfrec": rivals.fit_cmfrec, "cornac": rivals.fit_cornac}
 
 
 def arrays(train, test):
@@ -71,42 +53,28 @@ def libmf_fit(train, reg):
     return partial(rivals.fit_libmf, np.column_stack(train).astype(np.float32), reg=reg)
 
 
-def choose(train, held):
+def tuned_libmf(train, held):
+    """(RMSE, penalty) of the best of eight."""
     penalties = train[2].std() * np.array([0.04, 0.045, 0.05, 0.06, 0.07, 0.08, 0.1, 0.12])
-    target, reg = min((trial(libmf_fit(train, reg), train, held)[1], reg) for reg in penalties)
-    chosen = {}
-    for name, ladder in LADDERS.items():
-        errors = []
-        for settings in ladder:
-            errors.append(trial(partial(FITS[name], *train, **settings), train, held)[1])
-            if errors[-1] <= target:
-                break
-        chosen[name] = ladder[int(np.argmin(errors))]
-    return reg, chosen
+    return min((trial(libmf_fit(train, reg), train, held)[1], reg) for reg in penalties)
+
+
+def cell(spent, rmse, target):
+    return f"{spent:.3f} s, {rmse:.4f}{'' if rmse <= target else ' ✗'}"
 
 
 def run(folder):
-    rows, headline = [], []
+    rows, ratios = [], []
     for name, train_file, test_file in splits(folder):
         whole = mfrec.read_ratings(train_file)
-        reg, chosen = choose(*arrays(*whole.split(0.1)))
+        reg = tuned_libmf(*arrays(*whole.split(0.1)))[1]
         train, test = arrays(whole, mfrec.read_ratings(test_file))
-        trials = {peer: [] for peer in ("LIBMF", *FITS)}
-        for seed in range(SEEDS):
-            trials["LIBMF"].append(trial(libmf_fit(train, reg), train, test))
-            for peer, settings in chosen.items():
-                if peer != "Surprise" or not seed:  # one run of it takes longer than all the others
-                    own = settings | ({"seed": seed} if peer == "mfrec" else {})
-                    trials[peer].append(trial(partial(FITS[peer], *train, **own), train, test))
-        found = {peer: [statistics.median(v) for v in zip(*own, strict=True)] for peer, own in trials.items()}
-        (ours, our_rmse), (theirs, target) = found["mfrec"], found["LIBMF"]
-        cells = [f"{spent:.3f} s, {rmse:.4f}{'' if rmse <= target else ' ✗'}" for spent, rmse in found.values()]
-        rows.append([name, *cells])
-        sooner = f"**{theirs / ours:.1f}×**" if our_rmse <= target else "not reached"
-        headline.append([name, f"{len(whole):,}", *cells[:2], sooner])
-    ratios = [float(row[-1].strip("*×")) for row in headline if row[-1] != "not reached"]
-    headline += [["Geometric mean", "", "", "", f"**{statistics.geometric_mean(ratios):.1f}×**"]] * (
-        len(ratios) == len(rows)
-    )
-    yield "time-to-rmse", table(["Time, test RMSE", *trials], rows)
-    yield "headline", table(["Real data", "Ratings", "Tuned LIBMF: time, RMSE", "mfrec", "Sooner"], headline)
+        fit_mfrec(*train, **FAST)  # loads the kernels
+        fits = [(libmf_fit(train, reg), partial(fit_mfrec, *train, **FAST, seed=seed)) for seed in range(SEEDS)]
+        theirs, ours = np.median([[trial(fit, train, test) for fit in pair] for pair in fits], 0)
+        ratios.append(theirs[0] / ours[0] if ours[1] <= theirs[1] else math.nan)
+        rows.append(
+            [name, f"{len(whole):,}", cell(*theirs, theirs[1]), cell(*ours, theirs[1]), f"**{ratios[-1]:.1f}×**"]
+        )
+    rows.append(["Geometric mean", "", "", "", f"**{math.exp(np.log(ratios).mean()):.1f}×**"])
+    yield "headline", table(["Real data", "Ratings", "Tuned LIBMF: time, RMSE", "mfrec", "Sooner"], rows)

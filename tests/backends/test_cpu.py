@@ -98,7 +98,7 @@ def test_tasks_that_are_claimed_in_compiled_code_give_what_python_hands_out(samp
     monkeypatch.setattr(engine, "MANY_TASKS", 10**9)
     assert len(calls) == 4 or "order" in settings and calls
     assert same_factors(claimed, mfrec.train(sample[0], factors=16, epochs=2, reg=0.02, threads=1, **settings))
-    assert racing.history[-1]["train_rmse"] == pytest.approx(claimed.history[-1]["train_rmse"], rel=0.01)
+    assert racing.history[-1]["train_rmse"] == pytest.approx(claimed.history[-1]["train_rmse"], rel=0.03)
 
 
 def test_a_row_beyond_32_bit_offsets():

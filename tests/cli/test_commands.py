@@ -113,7 +113,7 @@ def test_a_model_takes_any_legal_name_but_never_a_pipes_place(model, tmp_path):
 
 def test_python_takes_the_same_config_files(small):
     config = mfrec.train(small, config=ROOT / "configs/fast.yaml", factors=16).config
-    assert (config["epochs"], config["factors"]) == (3, 16)
+    assert (config["quick"], config["factors"]) == (True, 16)
     with pytest.raises(mfrec.InputError, match="describes an experiment"):
         mfrec.train(small, config=ROOT / "configs/paper.yaml")
 

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -6,6 +7,10 @@ from itertools import pairwise
 
 import pytest
 
+import mfrec
+from mfrec.backends.cpu import ahead, engine
+from mfrec.backends.cpu.step import Variant
+from mfrec.model import topn, weights
 from mfrec.runtime import host
 from mfrec.runtime.threads import cut, parallel
 from tests.helpers import MFREC, spawn
@@ -72,3 +77,38 @@ def test_a_thread_that_outlives_the_main_one_can_still_work():
         "threading.Thread(target=lambda: (threading.main_thread().join(), print(parallel(abs, [-1, -2], 2)))).start()"
     )
     assert spawn(sys.executable, "-c", script).stdout == "[1, 2]\n"
+
+
+def cached_kernels(folder):
+    return {path.name for path in folder.rglob("*.nbc")}
+
+
+def test_after_warm_a_first_run_compiles_nothing(tmp_path):
+    env = {"NUMBA_CACHE_DIR": tmp_path}
+    assert spawn(*MFREC, "warm", "--factors=16", env=env).returncode == 0
+    before = cached_kernels(tmp_path)
+    assert spawn(*MFREC, "train", "--factors=16", f"--out={tmp_path}/model", env=env).returncode == 0
+    assert spawn(*MFREC, "recommend", tmp_path / "model", "--all", env=env).returncode == 0
+    assert cached_kernels(tmp_path) == before and any("_drain" in name for name in before)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "mascot"])
+def test_the_second_process_compiles_just_what_the_run_needs(small, precision):
+    with mfrec.Trainer(small, factors=16, precision=precision, holdout=0.1) as trainer:
+        next(trainer)
+        variant = trainer._loop.backend.engine.variant
+    kernels = engine.training_kernel(variant), engine.error_kernel(variant.width, variant.storage)
+    before = [own.signatures for own in kernels]
+    ahead.compile_for(Variant(*json.loads(json.dumps(variant))))
+    assert [own.signatures for own in kernels] == before and variant == engine.variant_of(trainer._loop.config, False)
+
+
+def test_evaluation_keeps_to_the_runs_threads(sample, monkeypatch):
+    used = []
+    for module in (weights, topn):
+        monkeypatch.setattr(
+            module, "parallel", lambda work, tasks, threads: used.append(threads) or [*map(work, tasks)]
+        )
+    for count in (1, 3):
+        mfrec.Trainer(sample[0], test=sample[1], threads=count, top=50, reg=0.02).report()
+        assert max(used) == count

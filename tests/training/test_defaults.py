@@ -8,8 +8,9 @@ import pytest
 import mfrec
 from mfrec.backends.cpu.backend import CpuBackend
 from mfrec.config import AUDIENCE_FACTORS, Config
-from mfrec.training import pilot
-from tests.helpers import BEST_PEERS, ratings_of, same_factors
+from mfrec.training import pilot, quick
+from tests.backends.harness import random_ratings
+from tests.helpers import BEST_PEERS, ROOT, ratings_of, same_factors
 
 
 def planted(noise):
@@ -90,3 +91,21 @@ def test_the_default_beats_the_best_tuned_peers(real):
         train, test = real(name)
         margins.append(1 - mfrec.train(train).evaluate(test).rmse / peer)
     assert min(margins) > 0 and statistics.fmean(margins) > 0.015
+
+
+@pytest.mark.parametrize(
+    ("users", "items", "count", "kind"),
+    [
+        (900, 900, 3000, quick.SPARSE),
+        (300, 300, 9000, quick.THIN),
+        (700, 700, 90_000, quick.RICH),
+        (200, 20, 3000, quick.DENSE),
+    ],
+)
+def test_the_quick_setting_follows_the_density_and_keeps_what_is_given(users, items, count, kind):
+    ratings = mfrec.Ratings(random_ratings(users, items, count))
+    model = mfrec.train(ratings, config=ROOT / "configs/fast.yaml", threads=1)
+    assert Config.from_dict(model.config) == Config.from_dict(model.config | kind[0] | kind[1])
+    assert same_factors(model, mfrec.train(ratings, **model.config))
+    given = mfrec.train(ratings, quick=True, factors=8, epochs=20, reg=0.5).config
+    assert (given["factors"], given["epochs"], given["reg"]) == (8, 20, 0.5) and given["lr"] < model.config["lr"]

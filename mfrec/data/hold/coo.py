@@ -10,8 +10,8 @@ from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Origin, Spread, Store, held_out_count
 from mfrec.errors import InputError
-from mfrec.runtime.host import check_memory
-from mfrec.runtime.threads import cut
+from mfrec.runtime.host import check_memory, cpu_count
+from mfrec.runtime.threads import beside, cut
 
 if TYPE_CHECKING:  # blocks need Numba, which a command that only reads ratings should not wait for
     from mfrec.data.hold.blocks import Bands, Blocks, Plan
@@ -65,8 +65,8 @@ class Coo(Store):
         """The same ratings for many runs, which lay them out only once."""
         return replace(self, layouts={})
 
-    def select(self, mask: np.ndarray) -> "Coo":
-        return replace(self, columns=self.columns[mask], layouts=None)
+    def select(self, rows: np.ndarray) -> "Coo":
+        return replace(self, columns=self.columns[rows], layouts=None)
 
     def restricted(self, users: np.ndarray, items: np.ndarray) -> "Coo":
         """Only the users and items that these masks pick, numbered anew."""
@@ -90,7 +90,9 @@ class Coo(Store):
             held[order] = np.arange(len(self)) >= first_held[self.user[order]]
             if not held.any():
                 raise InputError("--split last needs a user with two ratings or more.")
-        return self.select(~held), self.select(held)
+        # The held-out rows are few, and taking them by their indices is several times faster than by the mask.
+        test = beside(lambda: self.select(np.flatnonzero(held)), cpu_count() if len(self) > 1e6 else 1)
+        return self.select(~held), test()
 
 
 def in_memory(ratings: Store) -> Coo:
