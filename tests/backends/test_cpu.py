@@ -101,6 +101,15 @@ def test_tasks_that_are_claimed_in_compiled_code_give_what_python_hands_out(samp
     assert racing.history[-1]["train_rmse"] == pytest.approx(claimed.history[-1]["train_rmse"], rel=0.03)
 
 
+def test_claimed_tasks_follow_bands_that_are_promoted(sample, monkeypatch):
+    settings = {"precision": "mascot", "first_check": 0, "interval": 2, "threshold": 1, "factors": 16, "epochs": 6}
+    models = []
+    for many in (1, 10**9):
+        monkeypatch.setattr(engine, "MANY_TASKS", many)
+        models.append(mfrec.train(sample[0], reg=0.02, threads=1, **settings))
+    assert same_factors(*models) and models[0].history[1]["fp32_share"] < models[0].history[3]["fp32_share"]
+
+
 def test_a_row_beyond_32_bit_offsets():
     row, width = 16_777_216, 128
     nothing = np.empty(0, np.float32)

@@ -3,6 +3,7 @@
 One small loop serves every SGD kernel: it calls the kernel by its address, and finds the bands by theirs.
 """
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.schedule import COUNT, FIRST, ITEM_BAND, START, USER_BAND
-from mfrec.backends.cpu.step import Step
+from mfrec.backends.cpu.step import Step, set_steps
 from mfrec.backends.cpu.tables import Band
 from mfrec.runtime.jit import helper, kernel
 from mfrec.runtime.threads import cut_by_cost, parallel
@@ -21,12 +22,22 @@ NOISE_PER_RATING = 0x9E3779B1  # spreads the tasks' first states of the rounding
 BETWEEN_INTERRUPTS = 1 << 29  # ratings * factors for each thread: a tenth of a second, after which Python sees Ctrl-C
 
 
-def addresses(bands: Mapping[int, Band]) -> Array:
-    """For each band, the address and the length of the arrays that training changes or looks rows up in."""
-    table = np.zeros((max(bands) + 1, 6), np.int64)
-    for n, band in bands.items():
-        table[n] = [number for part in band[:3] for number in (part.ctypes.data, len(part))]
-    return table
+class Addresses:
+    """For each band of one side, the address and the length of the arrays that training changes or looks rows up in."""
+
+    def __init__(self, bands: int) -> None:
+        self._table = np.zeros((bands, 6), np.int64)
+        self._known: dict[int, Any] = {}  # weak references, which keep no replaced band in memory
+
+    def of(self, bands: Mapping[int, Band]) -> Array:
+        """Other bands than these get the length 0. A band's arrays are never replaced without its factors."""
+        for n, band in bands.items():
+            if n not in self._known or self._known[n]() is not band.factors:
+                self._table[n] = [number for part in band[:3] for number in (part.ctypes.data, len(part))]
+                self._known[n] = weakref.ref(band.factors)
+        table = np.zeros((max(bands) + 1, 6), np.int64)
+        table[list(bands)] = self._table[list(bands)]
+        return table
 
 
 @helper
@@ -53,17 +64,37 @@ def _drain(sweep: int, given: Any, users: Array, items: Array, tasks: Array, cou
     return loss
 
 
+@kernel
+def set_all_steps(like: Array, table: Array, lr: np.float32, decay: np.float32, bias_step: np.float32) -> None:
+    """`set_steps` on each band of a table of addresses. `like` is any band's state."""
+    for n in range(len(table)):
+        set_steps(simd.moved(like, table[n, 4], table[n, 5]), lr, decay, bias_step)
+
+
+_entries: dict[tuple[Any, ...], tuple[int, Any]] = {}
+
+
+def _entry_points(sweep: Any, given: tuple[Any, ...], others: tuple[Array, ...]) -> tuple[int, Any]:
+    """The kernel's address, and the compiled loop. They are kept, as typing the arguments takes a millisecond."""
+    key = sweep, given[0].dtype, given[0].flags.writeable
+    if key not in _entries:
+        kinds = tuple(map(numba.typeof, given))
+        sweep.compile(kinds)
+        compiled = sweep.overloads[kinds]
+        address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+        _entries[key] = address, _drain.compile(tuple(map(numba.typeof, (address, given, *others))))
+    return _entries[key]
+
+
 def run_tasks(
     sweep: Any, given: tuple[Any, ...], tables: tuple[Array, Array], tasks: Array, threads: int, width: int
 ) -> float:
     """The summed loss. Here a task's FIRST counts from the start of all ratings, and not of its block."""
-    kinds = tuple(map(numba.typeof, given))
-    if kinds not in sweep.overloads:
-        sweep.compile(kinds)
-    compiled = sweep.overloads[kinds]
-    address, loss = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name), 0.0
+    tasks, counter, loss = np.ascontiguousarray(tasks), np.zeros(1, np.int64), 0.0
+    address, drain = _entry_points(sweep, given, (*tables, tasks, counter))
     for rows in cut_by_cost(np.r_[0, np.cumsum(tasks[:, COUNT])], threads * BETWEEN_INTERRUPTS // width):
-        arguments = address, given, *tables, tasks[rows], np.zeros(1, np.int64)
-        drain = _drain.compile(tuple(map(numba.typeof, arguments)))  # called directly, it does not type them again
-        loss += sum(parallel(lambda _, drain=drain, own=arguments: drain(*own), range(threads), threads))  # type: ignore[misc]
+        counter[0] = 0
+        loss += sum(
+            parallel(lambda part: drain(address, given, *tables, part, counter), [tasks[rows]] * threads, threads)
+        )
     return loss

@@ -46,6 +46,7 @@ class Engine:
             raise InputError(f"--precision {config.precision} needs a CPU with half conversion (F16C). Use fp32 here.")
         self.limit = error_limit(config, scale, "weight" in blocks.optional)
         self.variant = variant_of(config, self.limit < math.inf)
+        self._addresses = claims.Addresses(blocks.bands), claims.Addresses(blocks.bands)
         self._ratings = int(blocks.sizes.sum())
 
     def _threads(self, ratings: int, cost: int) -> int:
@@ -89,15 +90,16 @@ class Engine:
         tasks = schedule.plan_tasks(cells, turn.size(self.blocks.sizes), self._longest_task(), random)
         kernel, step = self._kernel(epoch), self._step(epoch, turn, int(random.integers(2**62)))
         threads = self._threads(int(tasks[:, COUNT].sum()), self.width)
-        if self.variant.per_row:
-            self._set_steps([*users.values(), *items.values()], step, epoch)
         plain = not (epoch.sample or config.deterministic or self.blocks.on_disk or config.precision in BASELINES)
         if len(tasks) >= MANY_TASKS and plain and kernel is training_kernel(self.variant):
             block = tasks[:, USER_BAND] * self.blocks.bands + tasks[:, ITEM_BAND]
             tasks[:, FIRST] += self.blocks.starts[block] + turn.start(self.blocks.sizes.ravel()[block])
             given = self.blocks.ratings, users[min(users)], items[min(items)], step, _NO_SUMS
-            tables = claims.addresses(users), claims.addresses(items)
+            tables = self._addresses[0].of(users), self._addresses[1].of(items)
+            self._set_all_steps(given[1].state, np.concatenate(tables), step, epoch)
             return Outcome(claims.run_tasks(kernel, given, tables, tasks, threads, self.width))
+        for band in (*users.values(), *items.values()) if self.variant.per_row else ():
+            set_steps(band.state, step.lr, np.float32(epoch.decay), step.bias_step)
 
         def run(task: list[int]) -> tuple[float, Any, float]:
             a, b, first, count, start = task
@@ -128,9 +130,13 @@ class Engine:
             position=epoch.number * self._ratings + turn.start(self._ratings),
         )
 
-    def _set_steps(self, bands: list[Band], step: Step, epoch: Epoch) -> None:
-        decay, threads = np.float32(epoch.decay), self._threads(sum(len(band.state) for band in bands), 4)
-        parallel(lambda band: set_steps(band.state, step.lr, decay, step.bias_step), bands, threads)
+    def _set_all_steps(self, like: np.ndarray, table: np.ndarray, step: Step, epoch: Epoch) -> None:
+        def set_steps_of(bands: np.ndarray) -> None:
+            claims.set_all_steps(like, bands, step.lr, np.float32(epoch.decay), step.bias_step)
+
+        if self.variant.per_row:
+            threads = self._threads(int(table[:, -1].sum()), 4)
+            parallel(set_steps_of, np.array_split(table, threads), threads)
 
     def _sampling(
         self, kernel: Any, ratings: np.ndarray, bands: tuple[Band, Band], step: Step

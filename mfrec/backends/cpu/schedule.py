@@ -43,7 +43,7 @@ def rotation(users: list[int], items: list[int], random: np.random.Generator) ->
     turn, a = np.divmod(np.arange(size * size), size)
     a, b = order[a], (order[a] + shifts[turn]) % size
     real = (a < len(users)) & (b < len(items))
-    return np.column_stack([turn[real], np.take(users, a[real]), np.take(items, b[real])])
+    return np.column_stack([turn[real], np.array(users)[a[real]], np.array(items)[b[real]]])
 
 
 def plan_tasks(cells: np.ndarray, sizes: np.ndarray, longest: int, random: np.random.Generator) -> np.ndarray:
