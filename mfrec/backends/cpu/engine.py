@@ -34,8 +34,9 @@ def training_kernel(variant: Variant) -> Any:
 
 
 def streams_for(config: Config) -> int:
-    """How many users' runs the kernel wants interleaved."""
-    return sgd.STREAMS if storage_of(config) == FP32 and not config.step_rule.moments else sgd_half.STREAMS
+    """How many users' runs to interleave. A deterministic run has two with any kernel, so that its order stays."""
+    four = storage_of(config) == FP32 and not config.step_rule.moments and not config.deterministic
+    return sgd.STREAMS if four else sgd_half.STREAMS
 
 
 class Engine:
