@@ -54,7 +54,8 @@ def test_the_worked_example(name):
 
 
 @pytest.mark.parametrize(
-    ("factors", "order"), [(1, "users"), (7, "shuffled"), (64, "users"), (100, "users"), (128, "shuffled")]
+    ("factors", "order"),
+    [(1, "users"), (7, "shuffled"), (64, "users"), (100, "users"), (128, "shuffled"), (144, "users")],
 )
 @MODELS
 def test_fp32_follows_the_reference(name, model, factors, order):

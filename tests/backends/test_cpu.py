@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import mfrec
 from mfrec.backends.base import FP16, Epoch
 from mfrec.backends.cpu import claims, engine, schedule, simd, tables
-from mfrec.backends.cpu.sgd_half import half_kernel
+from mfrec.backends.cpu.sgd_held import held_kernel
 from mfrec.backends.cpu.step import Step, Variant
 from mfrec.data.hold.record import packed_dtype
 from mfrec.training.finish import _disk_array
@@ -120,7 +120,7 @@ def test_a_row_beyond_32_bit_offsets():
     users, items = _disk_array((row + 2) * width, np.uint16), np.full(width, 0.25, np.float16)  # a sparse file
     step = Step(*map(np.float32, (0.5, 0, 0, 0, 1, np.inf)), 0, False, 32, 0)
     ratings = np.array([(row, 0, 4)], packed_dtype())
-    half_kernel(Variant("squared", width, FP16, False, False, False, 0))(
+    held_kernel(Variant("squared", width, FP16, False, False, False, 0))(
         ratings, band(users), band(items.view(np.uint16)), step, (nothing,) * 2
     )
     table = users.view(np.float16).reshape(-1, width)

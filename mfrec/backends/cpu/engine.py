@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mfrec.backends.base import BIAS_STEP, FP32, Epoch, Outcome, error_limit, has_row_state, padded, storage_of
-from mfrec.backends.cpu import claims, schedule, sgd, sgd_half, simd
+from mfrec.backends.cpu import claims, schedule, sgd, sgd_held, simd
 from mfrec.backends.cpu.reductions import error_kernel, sum_kernel
 from mfrec.backends.cpu.schedule import COUNT, FIRST, ITEM_BAND, USER_BAND, Cell, Turn
 from mfrec.backends.cpu.step import Step, Variant, set_steps
@@ -29,14 +29,23 @@ def variant_of(config: Config, clipped: bool) -> Variant:
     return Variant(config.loss, padded(config.factors), storage, stochastic, has_row_state(config), clipped, frozen)
 
 
+def _is_narrow(storage: int, width: int) -> bool:
+    """Wider rows, and rows that must be converted from fp16, are trained faster by the kernel that holds its users."""
+    return storage == FP32 and width <= (128 if simd.instruction_set() == "avx512f" else 64)
+
+
 def training_kernel(variant: Variant) -> Any:
-    return (sgd.sgd_kernel if variant.storage == FP32 else sgd_half.half_kernel)(variant)
+    return (sgd.sgd_kernel if _is_narrow(variant.storage, variant.width) else sgd_held.held_kernel)(variant)
 
 
 def streams_for(config: Config) -> int:
     """How many users' runs to interleave. A deterministic run has two with any kernel, so that its order stays."""
-    four = storage_of(config) == FP32 and not config.step_rule.moments and not config.deterministic
-    return sgd.STREAMS if four else sgd_half.STREAMS
+    four = (
+        _is_narrow(storage_of(config), padded(config.factors))
+        and not config.step_rule.moments
+        and not config.deterministic
+    )
+    return sgd.STREAMS if four else sgd_held.STREAMS
 
 
 class Engine:

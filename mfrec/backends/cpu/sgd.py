@@ -1,4 +1,4 @@
-"""The SGD kernel for fp32 tables: one source for every pointwise loss and width.
+"""The SGD kernel for narrow rows in fp32: one source for every pointwise loss and width.
 
 With e the loss's coefficient (for squared loss, r - b_u - b_i - p.q) and from the old values, each rating makes
 

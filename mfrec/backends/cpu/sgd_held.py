@@ -1,4 +1,4 @@
-"""The SGD kernel for tables that have rows in fp16. It makes the updates of sgd.py, but converts fewer rows.
+"""The SGD kernel for wide rows, and for rows in fp16. It makes sgd.py's updates with less work on the user's row.
 
 - A user's row is *held* in a buffer on the stack for as long as that user's ratings last, as p = scale * held. The
   penalty then costs one multiplication of `scale`, and fp16 costs no conversion.
@@ -108,7 +108,7 @@ def _update_and_store(
 
 
 @functools.cache
-def half_kernel(variant: Variant) -> Any:
+def held_kernel(variant: Variant) -> Any:
     loss_name, width, storage, stochastic, per_row, clipped, frozen, ahead = variant
 
     def sweep(ratings: np.ndarray, users: Band, items: Band, step: Step, sums: tuple[np.ndarray, np.ndarray]) -> float:
