@@ -30,9 +30,9 @@ class _Cache(FunctionCache):
             return self._load_overload(sig, target_context)
 
 
-def is_cached(function: Any) -> bool:
-    """Whether a kernel has been compiled on this machine before, for any types."""
-    return isinstance(function._cache, _Cache) and bool(function._cache._cache_file._load_index())
+def awaits_caching(function: Any) -> bool:
+    """Whether a kernel has a cache, and has never been compiled into it."""
+    return isinstance(function._cache, _Cache) and not function._cache._cache_file._load_index()
 
 
 def kernel(function: Any, variant: tuple[object, ...] = ()) -> Any:

@@ -86,6 +86,7 @@ class Tuner:
     def _start(self) -> Settings:
         """The searched settings, as the default has them."""
         names = [*self.reach, "epochs", "factors"] + ["audience_factors"] * self.default.audience_factors
+        names = [*self.reach] if self.asked.quick else names  # a quick run keeps its size
         names += ["trend", "recency", "half_life"][: 3 if self.default.half_life else 1] * self.for_lists
         return {name: getattr(self.default, name) for name in names if name not in self.given}
 

@@ -126,3 +126,9 @@ def test_slips_are_pointed_out(cli, write):
         assert len(mfrec.update("m", percent).user_ids) == 3
     assert "holds ratings" in cli("recommend", "m", "--all", "--titles", ratings, status=2).err
     assert "Every file in a folder" in cli("inspect", ".", status=2).err
+
+
+def test_the_quick_setting_goes_with_tune_and_idle_flags_with_lists(cli):
+    cli("synth", "--ratings", 6000, "--out", "r.csv")
+    assert set(cli("tune", "r.csv", "--quick", "--trials=2", "--json").json["config"]) >= {"quick", "lr", "reg"}
+    assert "--biases has no effect" in cli("train", "r.csv", "--goal=lists", "--no-biases", "--reg=2").err

@@ -21,7 +21,7 @@ from mfrec.config import Config
 from mfrec.data.hold.record import packed_dtype
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.host import cpu_count
-from mfrec.runtime.jit import is_cached
+from mfrec.runtime.jit import awaits_caching
 
 
 def compile_for(variant: Variant) -> None:
@@ -41,8 +41,8 @@ def compiling_ahead(asked: Config) -> Iterator[None]:
     """Does nothing once the kernels are cached, or where it cannot be known yet which the run will need."""
     config = asked.resolved()
     plain = config.objective.pointwise and not config.step_rule.moments and not config.quick
-    variant = variant_of(config, clipped=False)
-    if not plain or config.backend not in ("auto", "cpu") or cpu_count() < 2 or is_cached(training_kernel(variant)):
+    useful = plain and config.backend in ("auto", "cpu") and cpu_count() > 1
+    if not useful or not awaits_caching(training_kernel(variant := variant_of(config, clipped=False))):
         yield
         return
     command = [sys.executable, "-P", "-m", __name__, json.dumps(variant)]
