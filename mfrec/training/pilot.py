@@ -18,7 +18,7 @@ FEWEST = 3_000  # ratings: fewer cannot tell two penalties apart
 SAMPLE = (15_000, 100_000)  # a quarter of the ratings, within these bounds
 HELD_OUT = 0.15
 EPOCHS = 8
-MOST_FACTORS = 128  # up to here the trial has the run's own width, and so compiles no second kernel
+MOST_FACTORS = 64  # the run's own 128 would save compiling a kernel once, but add a tenth to every small run
 LADDERS = ((2, 4), (1 / 3, 1 / 9, 1 / 27))  # multiples of the default, for noisy and for clean ratings
 
 
