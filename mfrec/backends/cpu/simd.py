@@ -5,6 +5,7 @@ subtract and multiply with rows and with scalars, and a product that feeds a sum
 Widths are compile-time multiples of LANES. Offsets count elements of the array, and nothing checks them.
 """
 
+import functools
 import math
 import operator
 import platform
@@ -23,6 +24,7 @@ _F32, _F16, _I32 = ir.FloatType(), ir.HalfType(), ir.IntType(32)
 _FUSE = ("contract",)
 
 
+@functools.cache
 def _features() -> list[str]:
     return cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 

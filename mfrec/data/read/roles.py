@@ -1,5 +1,6 @@
 """Which column holds the user, the item, the rating, the time and the weight."""
 
+import functools
 import re
 from collections.abc import Sequence
 from enum import Enum
@@ -72,6 +73,7 @@ _NAMES = {
 }  # fmt: skip
 
 
+@functools.lru_cache(1024)
 def _plain(name: str) -> str:
     """Without letter case, spacing, punctuation, a unit in brackets or a type such as ':token'."""
     return re.sub(r"\(.*\)|:(token|float)\w*|[\W_]", "", name.lower())
