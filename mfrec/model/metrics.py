@@ -114,13 +114,13 @@ def warn_of_overlap(weights: Weights, ratings: Store) -> None:
         )
 
 
-def measure_errors(weights: Weights, ratings: Store, loss: Loss, threads: int | None = None) -> Metrics:
+def measure_errors(weights: Weights, ratings: Store, loss: Loss) -> Metrics:
     indices = weights.indices(ratings)
     squares = warm_squares = absolute = 0.0
     warm_count = 0
     for batch in ratings.batches():
         user, item = indices[0].take(batch.user), indices[1].take(batch.item)
-        errors = np.abs(weights.predict(user, item, threads).astype(np.float64) - batch.value)
+        errors = np.abs(weights.predict(user, item).astype(np.float64) - batch.value)
         warm = weights.warm(user, item)
         absolute += float(errors.sum())
         squares += float(np.square(errors, out=errors).sum())

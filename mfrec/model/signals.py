@@ -13,11 +13,16 @@ EVENTS_PER_HALVING = 4  # in a user's recent taste, an event counts half as much
 USUAL_NEWEST_SHARE = 0.04  # the usual half-life is the time in which this newest share of all events took place
 LEAST_TREND = 1e-4  # so that popularity still orders the items for a user whose factors say nothing
 TILE = 1 << 17  # events that are worked on at a time, so that temporary arrays stay in the cache
-_SAMPLE = 1 << 18  # values that are enough for a median or a quantile
+_SAMPLE = 1 << 18
+
+
+def sample_stride(count: int) -> int:
+    """The step that leaves enough of so many values for a median or a quantile."""
+    return count // _SAMPLE + 1
 
 
 def _sample(values: np.ndarray) -> np.ndarray:
-    return values[:: len(values) // _SAMPLE + 1]
+    return values[:: sample_stride(len(values))]
 
 
 class Strength(NamedTuple):
@@ -38,7 +43,7 @@ class Strength(NamedTuple):
         low, mean = float(events.value.min()), float(events.value.mean(dtype=np.float64))
         # On a scale that reaches 0 or below, the lowest value gets a quarter of the mean's amount.
         plain = cls(0.0 if low > 0 else low - ((mean - low) / 3 or 1), 1.0, False)
-        sample = events[:: len(events) // _SAMPLE + 1]
+        sample = events[:: sample_stride(len(events))]
         amounts = plain.of(sample)
         unscaled = cls(plain.zero, float(np.median(amounts[amounts > 0])) if amounts.any() else 1.0, damped)
         total = sum(float(unscaled.of(events[rows]).sum(dtype=np.float64)) for rows in cut(len(events), TILE))

@@ -41,7 +41,9 @@ def unknown_users(model: Model, names: pa.Array) -> np.ndarray:
 
 def recommendation_tables(model: Model, names: pa.Array, listing: Listing) -> Iterator[pa.Table]:
     """For the users with these ids. There is a column `cold` if any of them is unknown."""
-    users, cold = model._weights.users.ids.find(names), unknown_users(model, names)
+    known = model._weights.users.ids
+    users = known.find(names)
+    cold = users == len(known)
     lists = model._ranker.recommend(users, listing.options, _barriers(model, listing))
     return _tables(model, ("user", "item"), IdMap(names), lists, listing, cold if cold.any() else None)
 

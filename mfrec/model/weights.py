@@ -95,7 +95,7 @@ class Weights(NamedTuple):
     def warm(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
         return (user < len(self.users.ids)) & (item < len(self.items.ids))
 
-    def predict(self, user: np.ndarray, item: np.ndarray, threads: int | None = None) -> np.ndarray:
+    def predict(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
         result = np.empty(len(user), np.float32)
 
         def tile(rows: slice) -> None:
@@ -110,5 +110,5 @@ class Weights(NamedTuple):
             result[rows] = score.clip(self.scale.low, self.scale.high)
 
         tiles = cut(len(user), max(256, (1 << 18) // self.users.factors.shape[1]))
-        parallel(tile, tiles, threads or (cpu_count() if len(tiles) > 1 else 1))
+        parallel(tile, tiles, cpu_count() if len(tiles) > 1 else 1)
         return result

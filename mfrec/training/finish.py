@@ -12,7 +12,7 @@ from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.store import Store
 from mfrec.data.hold.tally import append_by_user
 from mfrec.errors import MfrecError
-from mfrec.model.signals import TILE, Trend, half_life_in_ticks, half_life_of_newest, present
+from mfrec.model.signals import TILE, Trend, half_life_in_ticks, half_life_of_newest, present, sample_stride
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.objectives.fitting import with_recent_taste
 from mfrec.runtime.threads import beside, cut
@@ -42,7 +42,7 @@ def usual_trend(ratings: Store) -> Trend | None:
     """For a model that does not use what is popular now, but whose lists are to be compared with it."""
     if "time" not in ratings.optional:
         return None
-    stride = len(ratings) // (1 << 18) + 1
+    stride = sample_stride(len(ratings))
     times = np.concatenate([batch.time[::stride] for batch in ratings.batches(("time",))])
     now, items = present(times), len(ratings.ids[1]) + 1
     trend = Trend(np.zeros(items, np.float32), now, half_life_in_ticks(half_life_of_newest(times), now))
