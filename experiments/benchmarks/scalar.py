@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from mfrec.backends.cpu import simd
-from mfrec.backends.cpu.step import AHEAD, update_bias
+from mfrec.backends.cpu.step import AHEAD, row_step
 
 f32 = np.float32
 numba.config.SLP_VECTORIZE = 0
@@ -43,7 +43,9 @@ def sgd(ratings, users, items, step, all_p, all_q, frozen):
         for f in range(len(p)):
             error -= p[f] * q[f]
         loss += error * error
-        (shrink_p, gain_p), (shrink_q, gain_q) = update_bias(user, error, step), update_bias(item, error, step)
+        shrink_p, lr_p, user.bias = row_step(user, error, step, True)
+        shrink_q, lr_q, item.bias = row_step(item, error, step, True)
+        gain_p, gain_q = lr_p * error, lr_q * error
         for f in range(len(p)):
             p[f], q[f] = shrink_p * p[f] + gain_p * q[f], q[f] if f < frozen else shrink_q * q[f] + gain_q * p[f]
     return loss

@@ -27,13 +27,19 @@ def without_prefetch(coo):
     return loop
 
 
+def items_shuffled(coo):
+    deal = Bands.deal
+    with mock.patch.object(Bands, "deal", lambda counts, bands, random, **_: deal(counts, bands, random)):
+        return open_loop(coo)
+
+
 def equal_rows(coo):
     """Users numbered from the most active down, as ids given in order of signing up tend to be; half to each thread."""
     deal = Bands.deal
 
-    def in_order(counts, bands, random):
+    def in_order(counts, bands, random, by_count=False):
         if counts is not coo.summary.counts[0]:
-            return deal(counts, bands, random)
+            return deal(counts, bands, random, by_count)
         rows = np.argsort(-np.append(counts, 0), kind="stable").astype(np.int32)
         return Bands(rows, np.array([0, *(share.stop for share in share_out(len(rows), bands))]))
 
@@ -57,8 +63,9 @@ LOOPS = {
     "SIMD: scalar loops": lambda coo: scalar.replace_kernel(open_loop(coo), scalar.sgd, AUDIENCE_FACTORS),
     "Prefetch": without_prefetch,
     "Order by user: each block shuffled": lambda coo: with_plan(coo, by_user=False),
-    "Four users in flight: one at a time": lambda coo: with_plan(coo, streams=1),
+    "Two users in flight: one at a time": lambda coo: with_plan(coo, streams=1),
     "Blocks: one band": lambda coo: with_plan(coo, bands=1),
+    "Popular items side by side": items_shuffled,
     "Sharding by cost: equal rows to each thread": equal_rows,
 }
 

@@ -59,7 +59,8 @@ class Arrays:
         def fill(rows: slice) -> None:
             part = values[rows].astype(np.float32, copy=False)
             _fill_normal(part.reshape(-1), first_counter + rows.start * shape[1], np.float32(std))
-            values[rows] = part
+            if dtype != np.float32:
+                values[rows] = part
 
         parallel(fill, cut(shape[0], (1 << 19) // shape[1]), self.threads)
         return values

@@ -49,7 +49,7 @@ class Ratings:
         given = {"user": users, "item": items, "rating": ratings, "timestamp": timestamps, "weight": weights}
         batch = _batch_of({role: own for role, own in given.items() if own is not None or role in ("user", "item")})
         batch = batch._replace(origin=batch.origin._replace(named_weights=weights is not None))
-        return cls(gather([batch], Reading(duplicates=duplicates), 1, "the arrays"))
+        return cls(_gather(batch, Reading(duplicates=duplicates)))
 
     @classmethod
     def from_frame(
@@ -74,12 +74,12 @@ class Ratings:
         else:
             roles = finder.in_header([str(label) for label in labels], "The frame")
         batch = _batch_of({role: frame[labels[n]] for role, n in finder.wanted(roles).items()}, finder.events)
-        return cls(gather([with_origin(batch, finder)], reading, 1, "the arrays"))
+        return cls(_gather(with_origin(batch, finder), reading))
 
     @classmethod
     def from_sparse(cls, matrix: Any, *, duplicates: str = "last") -> "Ratings":
         """From a SciPy matrix: row numbers are the user ids, column numbers the item ids."""
-        return cls(gather([_batch_of(sparse_columns(matrix))], Reading(duplicates=duplicates), 1, "the arrays"))
+        return cls(_gather(_batch_of(sparse_columns(matrix)), Reading(duplicates=duplicates)))
 
     def split(self, share: float = 0.1, *, seed: int = 0, by: str = "random") -> tuple["Ratings", "Ratings"]:
         """(train, test), with `share` in test: chosen at random, the newest ("time"), or each user's ("last")."""
@@ -102,7 +102,15 @@ def _batch_of(given: Mapping[str, Any], events: Mapping[str, float] | None = Non
     if len({len(column) for column in columns.values()}) > 1:
         lengths = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())
         raise InputError(f"The columns differ in length: {lengths}.")
-    return parse_batch(columns, events=events, threads=cpu_count() if len(columns["user"]) > 300_000 else 1)
+    return parse_batch(columns, events=events, threads=_threads_for(len(columns["user"])))
+
+
+def _threads_for(rows: int) -> int:
+    return cpu_count() if rows > 300_000 else 1
+
+
+def _gather(batch: Batch, reading: Reading) -> Store:
+    return gather([batch], reading, _threads_for(len(batch.columns)), "the arrays")
 
 
 def read_ratings(

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -66,6 +67,17 @@ def beside(work: Callable[[], Result], threads: int) -> Callable[[], Result]:
     with contextlib.suppress(RuntimeError):  # as in `parallel`
         future = _pool(os.getpid()).submit(work) if threads > 1 else None
     return future.result if future else work
+
+
+def streamed(work: Callable[[Task], Result], tasks: Iterable[Task], threads: int) -> Iterator[Result]:
+    """`map`, with this many tasks under way while the caller makes the next one or uses a result."""
+    waiting: deque[Callable[[], Result]] = deque()
+    for task in tasks:
+        waiting.append(beside(functools.partial(work, task), threads))
+        if len(waiting) > threads:
+            yield waiting.popleft()()
+    while waiting:
+        yield waiting.popleft()()
 
 
 def cut(count: int, most: int) -> list[slice]:

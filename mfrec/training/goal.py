@@ -17,7 +17,7 @@ def with_goal(ratings: Store, settings: dict[str, Any]) -> dict[str, Any]:
         if not ratings.origin.event_weights:
             warn("There is no rating column, so the goal is lists. If a column holds ratings, name it with --columns.")
         return settings | {"goal": "lists"}
-    summary = ratings.spread()
+    summary = ratings.summary
     if summary.low == summary.high and len(ratings) > 1:
         warn(f"Every rating is {summary.low:g}, as with clicks. {_ADVICE}")
     elif summary.low >= 0 and summary.high >= 10 * max(summary.mean, 1):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mfrec.backends.cpu import simd
-from mfrec.backends.cpu.step import AHEAD, Step, Variant, update_bias
+from mfrec.backends.cpu.step import AHEAD, Step, Variant, row_step
 from mfrec.backends.cpu.tables import Band, prefetch, read, write
 from mfrec.backends.cpu.terms import loss_terms, source_hash, weight_of
 from mfrec.runtime.jit import below, inline, kernel
@@ -70,8 +70,8 @@ def adam_kernel(variant: Variant) -> Any:
             term, error = loss_terms(loss_name, (ratings[n].value - step.mean) * step.per_unit, prediction)
             loss += weight_of(ratings[n]) * term
             error = max(min(weight_of(ratings[n]) * error, step.limit), -step.limit)
-            update_bias(users.state[u], error, step)
-            update_bias(items.state[i], error, step)
+            users.state[u].bias = row_step(users.state[u], error, step, True)[2]
+            items.state[i].bias = row_step(items.state[i], error, step, True)[2]
             noise = below(step.noise + n, 2**32 - 1) if stochastic else 0
             for_q = simd.splice(simd.zeros(width), error * p - items.state[i].reg * q, frozen)
             p = p + lr * _direction(users, u, error * q - users.state[u].reg * p, now, powers, width)

@@ -31,7 +31,7 @@ def variant_of(config: Config, clipped: bool) -> Variant:
 
 def _is_narrow(storage: int, width: int) -> bool:
     """Wider rows, and rows that must be converted from fp16, are trained faster by the kernel that holds its users."""
-    return storage == FP32 and width <= (128 if simd.instruction_set() == "avx512f" else 64)
+    return storage == FP32 and width <= 64
 
 
 def training_kernel(variant: Variant) -> Any:
@@ -96,7 +96,7 @@ class Engine:
         """Train on every block of these bands."""
         config = self.config
         random = np.random.default_rng([config.seed, 2, epoch.number, min(users), min(items), turn.number])
-        cells = schedule.rotation(list(users), list(items), random)
+        cells = schedule.rotation(list(users), list(items), random, staggered=not config.deterministic)
         tasks = schedule.plan_tasks(cells, turn.size(self.blocks.sizes), self._longest_task(), random)
         kernel, step = self._kernel(epoch), self._step(epoch, turn, int(random.integers(2**62)))
         threads = self._threads(int(tasks[:, COUNT].sum()), self.width)

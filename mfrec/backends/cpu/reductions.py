@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from mfrec.backends.cpu import simd
-from mfrec.backends.cpu.tables import Band, read
+from mfrec.backends.cpu.step import AHEAD
+from mfrec.backends.cpu.tables import Band, prefetch, read
 from mfrec.backends.cpu.terms import weight_of
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.jit import kernel
@@ -36,6 +37,9 @@ def error_kernel(width: int, storage: int) -> Any:
     def squared_errors(ratings: Array, users: Band, items: Band, scale: Scale) -> float:
         total = 0.0
         for n in range(len(ratings)):
+            soon = ratings[np.uint64(min(n + AHEAD, len(ratings) - 1))]
+            prefetch(users, soon.user, storage, width)
+            prefetch(items, soon.item, storage, width)
             u, i = ratings[n].user, ratings[n].item
             score = simd.dot(read(users, u, storage, width), read(items, i, storage, width))
             prediction = scale.mean + scale.unit * (users.state[u].bias + items.state[i].bias + score)

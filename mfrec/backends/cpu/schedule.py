@@ -36,12 +36,16 @@ def turns(order: str, bands: int, epoch: int) -> list[Turn]:
 USER_BAND, ITEM_BAND, FIRST, COUNT, START = range(5)
 
 
-def rotation(users: list[int], items: list[int], random: np.random.Generator) -> np.ndarray:
-    """(round, user band, item band) for every pair of these bands, by round. Pairs of one round share no band."""
+def rotation(users: list[int], items: list[int], random: np.random.Generator, staggered: bool = False) -> np.ndarray:
+    """(round, user band, item band) for every pair of these bands, by round. Pairs of one round share no band.
+
+    Threads do not wait for the end of a round. If `staggered`, a band comes back only after all others but one, so
+    that they do not meet on it there either and pass its cache lines back and forth.
+    """
     size = max(len(users), len(items))
-    order, shifts = random.permutation(size), random.permutation(size)
-    turn, a = np.divmod(np.arange(size * size), size)
-    a, b = order[a], (order[a] + shifts[turn]) % size
+    order, other = random.permutation(size), random.permutation(size)
+    turn, place = np.divmod(np.arange(size * size), size)
+    a, b = order[place], other[(place + turn) % size] if staggered else (order[place] + other[turn]) % size
     real = (a < len(users)) & (b < len(items))
     return np.column_stack([turn[real], np.array(users)[a[real]], np.array(items)[b[real]]])
 

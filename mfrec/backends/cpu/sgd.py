@@ -18,29 +18,13 @@ import numpy as np
 from mfrec.backends.base import FP32
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.simd import LANES
-from mfrec.backends.cpu.step import Step, Variant
-from mfrec.backends.cpu.tables import Band
+from mfrec.backends.cpu.step import Step, Variant, row_step
+from mfrec.backends.cpu.tables import Band, prefetch
 from mfrec.backends.cpu.terms import loss_terms, source_hash, weight_of
-from mfrec.runtime.jit import helper, kernel
+from mfrec.runtime.jit import kernel
 
 f32 = np.float32
 STREAMS = 4
-
-
-@helper
-def _prefetch(band: Band, row: int, width: int) -> None:
-    simd.prefetch(band.state, row, 1)
-    for start in range(0, 2 * width, 32):  # `factors` has 16-bit entries, and 32 of them are a cache line
-        simd.prefetch(band.factors, np.int64(row) * 2 * width + start, 1)
-
-
-@helper
-def _row_step(row: Any, error: f32, step: Step, per_row: bool) -> tuple[f32, f32, f32]:
-    """(shrink, gain, new bias). The row's factors become shrink * factors + gain * the other row's."""
-    if not per_row:
-        return f32(1) - min(step.lr * step.reg, f32(1)), step.lr * error, f32(0)
-    gain = row.lr * error
-    return row.shrink, gain, row.bias + row.bias_decay * (row.prior - row.bias) + step.bias_step * gain
 
 
 @functools.cache
@@ -55,9 +39,9 @@ def sgd_kernel(variant: Variant) -> Any:
         for n in range(len(ratings)):
             if ahead:
                 soon = ratings[np.uint64(min(n + ahead, last))]
-                _prefetch(items, soon.item, width)
-                if soon.user != ratings[np.uint64(min(n + ahead - STREAMS, last))].user:
-                    _prefetch(users, soon.user, width)
+                prefetch(items, soon.item, FP32, width)
+                if soon.user != ratings[np.uint64(min(n + ahead - STREAMS, last))].user:  # else its stream has it
+                    prefetch(users, soon.user, FP32, width)
             rating = ratings[np.uint64(n)]
             user, item = users.state[rating.user], items.state[rating.item]
             at_p, at_q = np.int64(rating.user) * 2 * width, np.int64(rating.item) * 2 * width
@@ -68,8 +52,9 @@ def sgd_kernel(variant: Variant) -> Any:
             error = (
                 max(min(weight_of(rating) * error, step.limit), -step.limit) if clipped else weight_of(rating) * error
             )
-            shrink_p, gain_p, user_bias = _row_step(user, error, step, per_row)
-            shrink_q, gain_q, item_bias = _row_step(item, error, step, per_row)
+            shrink_p, lr_p, user_bias = row_step(user, error, step, per_row)
+            shrink_q, lr_q, item_bias = row_step(item, error, step, per_row)
+            gain_p, gain_q = lr_p * error, lr_q * error
             if reload:  # else the compiler would keep both rows for the update, and spill them
                 simd.barrier()
             for start in range(0, 2 * width, 2 * LANES):

@@ -1,11 +1,11 @@
 """The SGD kernel for wide rows, and for rows in fp16. It makes sgd.py's updates with less work on the user's row.
 
-- A user's row is *held* in a buffer on the stack for as long as that user's ratings last, as p = scale * held. The
-  penalty then costs one multiplication of `scale`, and fp16 costs no conversion.
-- Even and odd ratings form two *streams*, each with its own held user. One stream works while the other waits for the
-  sum of its dot product.
-- One pass over the rows, LANES factors at a time, makes an update and also the stream's next dot product. Whole rows
-  would not fit AVX2's 16 registers, so barriers keep the compiler from trying that and then spilling them.
+- A user's row is *held* for as long as that user's ratings last, as p = scale * held. The penalty then costs one
+  multiplication of `scale`, and fp16 costs no conversion.
+- Even and odd ratings form two *streams*, each with its own held user. A stream starts its next dot product at the end
+  of an update, and the other stream works while that is being summed.
+- The loop has a copy of the update for each stream, so that the compiler can keep both held rows in registers: at 128
+  factors they take half of AVX-512's. Rows that do not fit stay on the stack.
 """
 
 import functools
@@ -16,14 +16,20 @@ import numpy as np
 from mfrec.backends.base import MIXED
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.simd import LANES
-from mfrec.backends.cpu.step import Step, Variant, add_sample, update_bias
-from mfrec.backends.cpu.tables import Band, Place, held_product, locate, prefetch_rating, read, read_piece, write_piece
+from mfrec.backends.cpu.step import Step, Variant, add_sample, row_step
+from mfrec.backends.cpu.tables import Band, Place, held_product, locate, prefetch, read, read_piece, write_piece
 from mfrec.backends.cpu.terms import loss_terms, source_hash, weight_of
 from mfrec.runtime.jit import helper, inline, kernel
 
 f32 = np.float32
 STREAMS = 2
 SMALLEST_SCALE = f32(1e-6)  # of a held row; below it the row is stored, so that a division by it stays finite
+
+
+class _Stream(NamedTuple):
+    held: Any  # its user's row is scale * held
+    scale: f32
+    score: f32  # held . the item of its next rating
 
 
 class _Change(NamedTuple):
@@ -43,9 +49,12 @@ def _prefetch_places(rating: Any, users: Band, items: Band) -> None:
     simd.prefetch(users.places, rating.user >> 5, 1)
 
 
-@inline
-def _shrink_and_gain(row: Any, error: Any, step: Step, per_row: bool) -> tuple[Any, Any]:
-    return update_bias(row, error, step) if per_row else (f32(1) - min(step.lr * step.reg, f32(1)), step.lr * error)
+@helper
+def _prefetch_users(users: Band, soon: int, u: int, storage: int, width: int) -> None:
+    """At the end of a run. Where runs are short a coming rating names a coming user. Where they are long it does not,
+    but then nearly all of the band's users have one, and they come in order. A test at each rating would mispredict."""
+    prefetch(users, soon, storage, width)
+    prefetch(users, min(u + 2, len(users.groups) - 1), storage, width)
 
 
 @inline
@@ -62,14 +71,15 @@ def _sample(sums: Any, users: Band, items: Band, rating: Any, p: Any, error: Any
 @helper
 def _hold(held: Any, users: Band, u: int, items: Band, i: int, storage: int, width: int) -> f32:
     """Copy a user's row into `held`, and return its product with an item's."""
-    user, item = locate(users, u, storage, width), locate(items, i, storage, width)
-    products = simd.zeros(LANES)
+    user = locate(users, u, storage, width)
     for start in range(0, width, LANES):
-        p = read_piece(users.factors, user, start)
-        simd.store(held, start, p)
-        products = products + p * read_piece(items.factors, item, start)
-    simd.barrier()
-    return simd.total(products)
+        simd.store(held, start, read_piece(users.factors, user, start))
+    return held_product(held, items, locate(items, i, storage, width), width)
+
+
+@helper
+def _begin(held: Any, users: Band, items: Band, rating: Any, storage: int, width: int) -> _Stream:
+    return _Stream(held, f32(1), _hold(held, users, rating.user, items, rating.item, storage, width))
 
 
 @helper
@@ -87,13 +97,10 @@ def _update_and_go_on(
     held: Any, gain: f32, items: Band, item: Place, change: _Change, following: Place, width: int
 ) -> f32:
     """Update the item, add gain * q to `held`, and return the product of that with the following item."""
-    products = simd.zeros(LANES)
     for start in range(0, width, LANES):
         p, q = _update_item(held, items.factors, item, start, change)
-        p = p + gain * q
-        simd.store(held, start, p)
-        products = products + p * read_piece(items.factors, following, start)
-    return simd.total(products)
+        simd.store(held, start, p + gain * q)
+    return held_product(held, items, following, width)
 
 
 @helper
@@ -112,54 +119,57 @@ def held_kernel(variant: Variant) -> Any:
     loss_name, width, storage, stochastic, per_row, clipped, frozen, ahead = variant
 
     def sweep(ratings: np.ndarray, users: Band, items: Band, step: Step, sums: tuple[np.ndarray, np.ndarray]) -> float:
-        """Train on each rating in turn, and return the summed loss. A stream's `score` is held . its next item."""
+        """Train on each rating in turn, and return the summed loss."""
         mode, last = simd.flush_denormals(), len(ratings) - 1
-        held, other_held = simd.scratch(width), simd.scratch(width)
-        now, other = ratings[0], ratings[min(1, last)]
-        scale, score = f32(1), _hold(held, users, now.user, items, now.item, storage, width)
-        other_scale, other_score = (
-            f32(1),
-            _hold(other_held, users, other.user, items, other.item, storage, width),
-        )
-        loss, recent_loss, noise = 0.0, f32(0), step.noise
-        for n in range(len(ratings)):
+
+        def update(n: int, stream: _Stream, other: _Stream, noise: int) -> tuple[f32, _Stream, _Stream]:
+            """Train on rating n. Returns its loss, and both streams as they are afterwards."""
+            soon = ratings[np.uint64(min(n + ahead, last))]
             if ahead:
-                prefetch_rating(ratings, n + ahead, STREAMS, users, items, storage, width)
+                prefetch(items, soon.item, storage, width)
                 if storage == MIXED:
                     _prefetch_places(ratings[np.uint64(min(n + 2 * ahead, last))], users, items)
-            # These are read anew each time. Carried over in variables they are spilled, which can halve the rate.
-            now, other = ratings[np.uint64(n)], ratings[np.uint64(n + (n < last))]
-            u, i, after = now.user, now.item, ratings[np.uint64(min(n + 2, last))]
-            keeps_user, shares_item = (after.user == u) & (other.user != u), other.item == i
-
+            now, others = ratings[np.uint64(n)], ratings[np.uint64(min(n + 1, last))]
+            u, i, after = now.user, now.item, ratings[np.uint64(min(n + STREAMS, last))]
+            (held, scale, score), shares_user, shares_item = stream, others.user == u, others.item == i
             biases = users.state[u].bias + items.state[i].bias if per_row else f32(0)
             term, error = loss_terms(loss_name, (now.value - step.mean) * step.per_unit, biases + scale * score)
-            recent_loss += weight_of(now) * term
             error = max(min(weight_of(now) * error, step.limit), -step.limit) if clipped else weight_of(now) * error
-            shrink_p, gain_p = _shrink_and_gain(users.state[u], error, step, per_row)
-            shrink_q, gain_q = _shrink_and_gain(items.state[i], error, step, per_row)
+            shrink_p, lr_p, user_bias = row_step(users.state[u], error, step, per_row)
+            shrink_q, lr_q, item_bias = row_step(items.state[i], error, step, per_row)
+            if per_row:
+                users.state[u].bias, items.state[i].bias = user_bias, item_bias
             if storage == MIXED and step.sample:
                 _sample(sums, users, items, now, scale * simd.load(held, 0, width), error, width, frozen)
 
-            noise = noise * 6364136223846793005 + 1442695040888963407  # Knuth's 64-bit generator
+            # The error is the last factor of each gain, as all the others are known long before it.
             item, following = locate(items, i, storage, width), locate(items, after.item, storage, width)
-            change, scale = _Change(shrink_q, gain_q * scale, frozen, stochastic, noise >> 32), scale * shrink_p
-            if keeps_user and scale > SMALLEST_SCALE:
-                score = _update_and_go_on(held, gain_p * (f32(1) / scale), items, item, change, following, width)
+            change, scale = _Change(shrink_q, lr_q * scale * error, frozen, stochastic, noise), scale * shrink_p
+            if simd.likely((after.user == u) & (not shares_user) & (scale > SMALLEST_SCALE)):
+                score = _update_and_go_on(held, lr_p / scale * error, items, item, change, following, width)
             else:
-                user, loss, recent_loss = locate(users, u, storage, width), loss + recent_loss, f32(0)
-                _update_and_store(held, scale, gain_p, users, user, items, item, change, width)
+                if ahead:
+                    _prefetch_users(users, soon.user, after.user, storage, width)
+                user = locate(users, u, storage, width)
+                _update_and_store(held, scale, lr_p * error, users, user, items, item, change, width)
                 scale, score = f32(1), _hold(held, users, after.user, items, after.item, storage, width)
-                if other.user == u:  # the other stream holds an old copy of this row
-                    other_scale, other_score = (
-                        f32(1),
-                        _hold(other_held, users, u, items, other.item, storage, width),
-                    )
+                if shares_user:  # the other stream holds an old copy of this row
+                    other = _Stream(other.held, f32(1), _hold(other.held, users, u, items, others.item, storage, width))
             simd.barrier()
-            if shares_item:  # the other stream's score is from before this item changed
-                other_score = held_product(other_held, items, item, width)
-            held, other_held = other_held, held
-            scale, score, other_scale, other_score = other_scale, other_score, scale, score
+            if not simd.likely(not shares_item):  # the other stream's score is from before this item changed
+                other = _Stream(other.held, other.scale, held_product(other.held, items, item, width))
+            return weight_of(now) * term, _Stream(held, scale, score), other
+
+        even = _begin(simd.scratch(width), users, items, ratings[0], storage, width)
+        odd = _begin(simd.scratch(width), users, items, ratings[min(1, last)], storage, width)
+        loss, noise = 0.0, step.noise
+        for n in range(0, len(ratings), STREAMS):
+            noise = noise * 6364136223846793005 + 1442695040888963407  # Knuth's 64-bit generator
+            even_loss, even, odd = update(n, even, odd, noise >> 32)
+            odd_loss = f32(0)
+            if simd.likely(n < last):
+                odd_loss, odd, even = update(n + 1, odd, even, noise >> 16)
+            loss += even_loss + odd_loss
         simd.restore_denormals(mode)
         return loss
 

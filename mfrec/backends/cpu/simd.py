@@ -313,6 +313,12 @@ def prefetch(builder: Any, array: Any, offset: Any, size: Any) -> None:
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [_I32(line)]), _I32(0), _I32(3), _I32(1))
 
 
+@_operation(lambda _: types.boolean)
+def likely(builder: Any, condition: Any) -> Any:
+    """The condition itself. The compiler then gives its registers and the straight path to the case that it holds."""
+    return _call(builder, "llvm.expect.i1", condition.type, condition, condition.type(1))
+
+
 @_gives_nothing
 def barrier(builder: Any) -> None:
     """No instruction, but the compiler moves no load or store across it, and keeps no copy of memory in registers."""

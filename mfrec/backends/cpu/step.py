@@ -6,10 +6,10 @@ import numpy as np
 
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.simd import LANES
-from mfrec.runtime.jit import inline, kernel
+from mfrec.runtime.jit import helper, inline, kernel
 
 f32 = np.float32
-AHEAD = 20  # ratings between a prefetch and its use
+AHEAD = 24  # ratings between a prefetch and its use: 16 is best for items in the cache, and 32 for others
 
 
 class Variant(NamedTuple):
@@ -50,12 +50,13 @@ def set_steps(state: np.ndarray, lr: f32, decay: f32, bias_step: f32) -> None:
         row.shrink, row.bias_decay = f32(1) - lost, bias_step * lost
 
 
-@inline
-def update_bias(row: Any, error: Any, step: Step) -> tuple[Any, Any]:
-    """Also returns (shrink, gain), with which the row's factors become shrink * factors + gain * the other row's."""
-    gain = row.lr * error
-    row.bias = row.bias + row.bias_decay * (row.prior - row.bias) + step.bias_step * gain
-    return row.shrink, gain
+@helper
+def row_step(row: Any, error: f32, step: Step, per_row: bool) -> tuple[f32, f32, f32]:
+    """(shrink, lr, new bias). The row's factors become shrink * factors + lr * error * the other row's."""
+    if not per_row:
+        return f32(1) - min(step.lr * step.reg, f32(1)), step.lr, f32(0)
+    bias = row.bias + row.bias_decay * (row.prior - row.bias) + step.bias_step * (row.lr * error)
+    return row.shrink, row.lr, bias
 
 
 @inline

@@ -192,10 +192,10 @@ def write(band: Band, n: int, row: Any, storage: int, width: int, stochastic: bo
 @helper
 def held_product(held: Any, band: Band, place: Place, width: int) -> np.float32:
     """The dot product of a row on the stack with a row of the band."""
-    products = simd.zeros(LANES)
+    sums, other_sums = simd.zeros(LANES), simd.zeros(LANES)  # two chains have half the latency of one
     for start in range(0, width, LANES):
-        products = products + simd.load(held, start, LANES) * read_piece(band.factors, place, start)
-    return simd.total(products)
+        sums, other_sums = other_sums, sums + simd.load(held, start, LANES) * read_piece(band.factors, place, start)
+    return simd.total(sums + other_sums)
 
 
 @helper
@@ -208,14 +208,3 @@ def prefetch(band: Band, n: int, storage: int, width: int) -> None:
     if in_fp32:
         for start in range(width + width % 32, 2 * width, 32):
             simd.prefetch(band.factors, offset + start, 1)
-
-
-@helper
-def prefetch_rating(
-    ratings: np.ndarray, n: int, streams: int, users: Band, items: Band, storage: int, width: int
-) -> None:
-    """The rows of rating n. Its user's is needed only if the rating before it in its stream has another user."""
-    soon = ratings[np.uint64(min(n, len(ratings) - 1))]
-    prefetch(items, soon.item, storage, width)
-    if soon.user != ratings[np.uint64(min(n - streams, len(ratings) - 1))].user:
-        prefetch(users, soon.user, storage, width)

@@ -8,10 +8,10 @@ import numpy as np
 
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.record import Columns
-from mfrec.data.hold.store import Origin, Spread, Store, held_out_count
+from mfrec.data.hold.store import Origin, Store, held_out_count
 from mfrec.errors import InputError
 from mfrec.runtime.host import check_memory, cpu_count
-from mfrec.runtime.threads import beside, cut
+from mfrec.runtime.threads import cut, parallel
 
 if TYPE_CHECKING:  # blocks need Numba, which a command that only reads ratings should not wait for
     from mfrec.data.hold.blocks import Bands, Blocks, Plan
@@ -34,10 +34,6 @@ class Coo(Store):
 
     def __len__(self) -> int:
         return len(self.columns)
-
-    def spread(self) -> Spread:
-        """Without the summary, which would count rows for nothing if these ratings are about to be split."""
-        return Spread(float(self.value.min()), float(self.value.mean()), float(self.value.max()))
 
     def batches(self, optional: tuple[str, ...] = ()) -> Iterator[Columns]:
         return (self.columns.only(optional)[rows] for rows in cut(len(self), 1 << 22))
@@ -91,8 +87,10 @@ class Coo(Store):
             if not held.any():
                 raise InputError("--split last needs a user with two ratings or more.")
         # The held-out rows are few, and taking them by their indices is several times faster than by the mask.
-        test = beside(lambda: self.select(np.flatnonzero(held)), cpu_count() if len(self) > 1e6 else 1)
-        return self.select(~held), test()
+        jobs = [(rows, column) for rows in (~held, np.flatnonzero(held)) for column in self.columns.arrays().values()]
+        taken = iter(parallel(lambda job: job[1][job[0]], jobs, cpu_count() if len(self) > 1e6 else 1))
+        train, test = (replace(self, columns=self.columns.map(lambda _: next(taken)), layouts=None) for _ in range(2))
+        return train, test
 
 
 def in_memory(ratings: Store) -> Coo:

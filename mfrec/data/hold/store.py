@@ -27,12 +27,6 @@ class Origin(NamedTuple):
     event_weights: str = ""  # the --weights that its events were given
 
 
-class Spread(NamedTuple):
-    low: float
-    mean: float
-    high: float
-
-
 class Summary(NamedTuple):
     counts: tuple[np.ndarray, np.ndarray]  # int64 ratings per user and per item
     mean: float
@@ -84,9 +78,6 @@ class Store(ABC):
             mean += step * size / seen
             low, high = min(low, float(batch.value.min())), max(high, float(batch.value.max()))
         return Summary(counts, mean, (max(spread, 0) / seen) ** 0.5, low, high)
-
-    def spread(self) -> Spread:
-        return Spread(self.summary.low, self.summary.mean, self.summary.high)
 
     def need_times(self, purpose: str) -> None:
         if "time" not in self.optional:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,9 @@ from mfrec.data.read.roles import ColumnFinder, Need
 from mfrec.data.read.text import Chunk, read_chunks
 from mfrec.errors import InputError
 from mfrec.runtime.files import Paths, as_list
-from mfrec.runtime.threads import parallel
+from mfrec.runtime.threads import streamed
 
+MOST_THREADS = 16  # one thread decodes the text and merges the ids, and it cannot feed more
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", **{b"BZh%d1AY" % n: "bz2" for n in range(1, 10)}}
 _CONTAINERS = {b"PAR1\x15": "parquet", b"PK\x03\x04": "npz"}
 
@@ -103,10 +104,9 @@ def _read_stream(stream: Any, name: str, reading: Reading, columns: ColumnFinder
             parse_delimited, layout=layout._replace(roles=columns.wanted(layout.roles)), events=columns.events
         )
     rows = 0
-    while group := list(islice(chunks, min(2 * threads, 16))):
-        for batch in parallel(parse, group, threads):
-            rows += len(batch.columns)
-            yield batch
+    for batch in streamed(parse, chunks, min(threads, MOST_THREADS)):
+        rows += len(batch.columns)
+        yield batch
     if declared is not None and rows != declared:
         raise InputError(
             f"{name} has {'fewer' if rows < declared else 'more'} entries ({rows}) than declared ({declared})."

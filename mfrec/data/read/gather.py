@@ -8,13 +8,14 @@ import pyarrow.compute as pc
 
 from mfrec.config import Reading
 from mfrec.data.hold.coo import Coo
-from mfrec.data.hold.ids import IdMap, first_true
+from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap, first_true
 from mfrec.data.hold.record import OPTIONAL, Columns
 from mfrec.data.hold.repeats import resolve_repeats
 from mfrec.data.hold.store import Origin
 from mfrec.data.read.batch import Batch, Numbering, joint_origin
 from mfrec.errors import InputError, warn
 from mfrec.runtime.host import check_memory
+from mfrec.runtime.threads import beside
 
 _SPOILT_IDS = [
     (b"E+", r"^\d([.,]\d+)?E\+\d+$", "looks rounded by a spreadsheet, so that ids may have merged"),
@@ -36,14 +37,25 @@ def gather(batches: Iterable[Batch], reading: Reading | None, threads: int, sour
         per_rating = 4 + sum(column.itemsize for column in arrays.values())  # 4 for finding repeats
         check_memory(size * per_rating, "Run 'mfrec prepare' once, and use the folder that it writes.")
         for name, column in arrays.items():
-            column.resize(size, refcheck=False)  # the allocator moves pages, so nothing is held twice
-            column[start:] = getattr(batch.columns, name)
+            if start:
+                column.resize(size, refcheck=False)  # the allocator moves pages, so nothing is held twice
+                column[start:] = getattr(batch.columns, name)
+            else:  # a view, as of the user's own array, is copied
+                arrays[name] = np.require(getattr(batch.columns, name), column.dtype, "CWO")
     pa.default_memory_pool().release_unused()
     ids, columns = (numbering.ids[0], numbering.ids[1]), Columns(**arrays)
     check_contents(ids, float(columns.value.min(initial=np.inf)), source)
-    origin = origin or Origin()
-    kept = resolve_repeats(columns, ids, checked_rule(reading, origin, columns.optional)) if reading else columns
-    return Coo(kept, ids, len(columns) - len(kept), origin)
+    whole = Coo(columns, ids, 0, origin or Origin())
+    return _without_repeats(whole, checked_rule(reading, whole.origin, columns.optional), threads) if reading else whole
+
+
+def _without_repeats(whole: Coo, rule: str, threads: int) -> Coo:
+    """Most sets have none, so they are summed up meanwhile. Both take one thread."""
+    overlap = threads > 1 and len(whole) >= WORTH_A_KERNEL and rule != "count"
+    summing = beside(lambda: overlap and whole.summary, threads if overlap else 1)
+    kept = resolve_repeats(whole.columns, whole.ids, rule)
+    summing()
+    return whole if kept is whole.columns else Coo(kept, whole.ids, len(whole) - len(kept), whole.origin)
 
 
 def checked_rule(reading: Reading, origin: Origin, optional: tuple[str, ...]) -> str:
