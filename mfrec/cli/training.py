@@ -91,7 +91,7 @@ def _train_once(source: Any, settings: dict[str, Any], flags: dict[str, Any], ou
     asked, _, run = sort_settings(settings, Config, Reading, Run)
     by_default = run.test is None and run.holdout is None
     settings = settings | ({"holdout": DEFAULT_HOLDOUT} if by_default else {})
-    with compiling_ahead(asked), mfrec.Trainer(source, **settings) as trainer:
+    with compiling_ahead(asked, source), mfrec.Trainer(source, **settings) as trainer:
         config = Config.from_dict(trainer.config)
         _point_out_idle(flags, config)
         if by_default:

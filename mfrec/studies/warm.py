@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from mfrec.backends.cpu.engine import MANY_RATINGS
 from mfrec.config import Config
 from mfrec.data.ratings import Ratings
 from mfrec.data.synthetic import synthesize
@@ -15,14 +16,16 @@ _SHORT = {"epochs": 2, "holdout": 0.1, "threads": 64, "backend": "cpu", "workers
 
 def warm_up(settings: dict[str, Any]) -> Iterator[str]:
     """Yields the name of each run once it is done."""
-    coo = synthesize("sample", 500_000)
-    ratings = Ratings.from_arrays(coo.user, coo.item, coo.value)
+    sizes = MANY_RATINGS // 5, 2 * MANY_RATINGS  # small and large sets have kernels of their own
+    sets = [synthesize("ml-10m", size) for size in sizes]
+    both = [Ratings.from_arrays(coo.user, coo.item, coo.value) for coo in sets]
     runs = {"your settings": settings} if settings else {"the default": {}, "lists": {"goal": "lists", "reg": 1.7}}
     if not settings or settings.get("quick"):
         for name in ("SPARSE", "THIN", "RICH", "DENSE"):
             runs[f"--quick on {name.lower()} ratings"] = getattr(quick, name)[0] | settings | {"quick": True}
     for name, own in runs.items():
         own = {key: value for key, value in own.items() if key in vars(Config())}
-        with finished(Trainer(ratings, **own | _SHORT)) as trainer:
-            trainer.model().recommend("1")
+        for ratings in both:
+            with finished(Trainer(ratings, **own | _SHORT)) as trainer:
+                trainer.model().recommend("1")
         yield name

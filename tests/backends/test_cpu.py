@@ -127,16 +127,34 @@ def test_a_row_beyond_32_bit_offsets():
     assert (table[row] == 0.5).all() and not table[[0, row - 1, row + 1]].any()
 
 
-@given(st.integers(1, 6), st.integers(1, 6), st.integers(1, 40), st.integers(0, 99))
-def test_tasks_cover_each_rating_once_and_rounds_share_no_band(users, items, longest, seed):
+@given(st.integers(1, 6), st.integers(1, 6), st.integers(1, 40), st.integers(0, 99), st.booleans())
+def test_tasks_cover_each_rating_once_and_rounds_share_no_band(users, items, longest, seed, staggered):
     random = np.random.default_rng(seed)
     sizes = random.integers(0, 60, (users, items))
-    rounds = schedule.rotation(list(range(users)), list(range(items)), random)
+    rounds = schedule.rotation(list(range(users)), list(range(items)), random, staggered)
     assert all(len(np.unique(rounds[:, [0, side]], axis=0)) == len(rounds) for side in (1, 2))
     tasks = schedule.plan_tasks(rounds, sizes, longest, random)
     visited = sorted((a, b, n) for a, b, first, count, _ in tasks.tolist() for n in range(first, first + count))
     assert (tasks[:, schedule.COUNT] <= longest).all()
     assert visited == [(a, b, n) for a in range(users) for b in range(items) for n in range(sizes[a, b])]
+
+
+@given(st.integers(2, 12), st.integers(0, 99))
+def test_staggered_blocks_in_a_row_share_no_band(size, seed):
+    cells = schedule.rotation(list(range(size)), list(range(size)), np.random.default_rng(seed), staggered=True)
+    for start in range(len(cells) - size + 2):
+        assert [len(set(cells[start : start + size - 1, side])) for side in (1, 2)] == [size - 1] * 2
+
+
+@pytest.mark.parametrize("factors", [65, 100, 128, 200])
+@pytest.mark.parametrize("settings", [{}, {"optimizer": "sgd", "biases": False, "reg_count": 0}], ids=str)
+def test_the_kernel_of_large_sets_follows_the_reference(monkeypatch, factors, settings):
+    monkeypatch.setattr(engine, "MANY_RATINGS", 0)
+    with open_loop("cpu", random_ratings(30, 20, 301), factors=factors, **settings) as loop:
+        assert "sgd_held" in loop.backend.engine._kernel(epoch := Epoch(0, 0.02, 0.005)).__module__
+        reference = Reference(loop.backend.export(), loop.job)
+        reference.run(run_cpu(loop.backend, epoch)[1], epoch)
+        reference.check(loop.backend.export())
 
 
 @pytest.mark.parametrize(

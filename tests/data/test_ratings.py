@@ -102,6 +102,14 @@ def test_repeats_match_a_dictionary(rows, rule, in_turns):
     assert len(ratings) == len(pairs) == len(rows) - ratings.describe()["duplicates"]
 
 
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1), st.sampled_from([0, 1, None]))
+def test_the_quick_checks_miss_no_repeat(pairs, sorted_by):
+    pairs = pairs if sorted_by is None else sorted(pairs, key=lambda pair: pair[sorted_by])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(repeats, "WORTH_A_KERNEL", 0), patch.setattr(repeats, "_CACHED_BYTES", 0)
+        assert len(Ratings.from_arrays(*zip(*pairs, strict=True))) == len(set(pairs))
+
+
 def test_repeats_can_be_an_error():
     with pytest.raises(mfrec.InputError, match="'a' rated item 'x' more than once"):
         ratings_of("a x 2 / a x 5", duplicates="error")

@@ -97,9 +97,9 @@ def test_the_second_process_compiles_just_what_the_run_needs(small, precision):
     with mfrec.Trainer(small, factors=16, precision=precision, holdout=0.1) as trainer:
         next(trainer)
         variant = trainer._loop.backend.engine.variant
-    kernels = engine.training_kernel(variant), engine.error_kernel(variant.width, variant.storage)
+    kernels = engine.training_kernel(variant, 1000), engine.error_kernel(variant.width, variant.storage)
     before = [own.signatures for own in kernels]
-    ahead.compile_for(Variant(*json.loads(json.dumps(variant))))
+    ahead.compile_for(Variant(*json.loads(json.dumps(variant))), 1000)
     assert [own.signatures for own in kernels] == before and variant == engine.variant_of(trainer._loop.config, False)
 
 

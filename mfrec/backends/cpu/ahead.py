@@ -5,6 +5,7 @@ Numba compiles one function at a time in a process. The two meet in its cache on
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -20,11 +21,14 @@ from mfrec.backends.cpu.step import Step, Variant
 from mfrec.config import Config
 from mfrec.data.hold.record import packed_dtype
 from mfrec.objectives.scale import Scale
+from mfrec.runtime.files import as_list
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.jit import awaits_caching
 
+BYTES_PER_RATING = 16  # in a usual file. A wrong guess at the number of ratings at worst compiles the other kernel.
 
-def compile_for(variant: Variant) -> None:
+
+def compile_for(variant: Variant, expected: int) -> None:
     """By one update of one pair of rows."""
     places = np.zeros(0 if variant.storage == FP32 else 2, np.int64)
     nothing, ratings = np.empty(0, np.float32), np.zeros(1, packed_dtype())
@@ -32,20 +36,22 @@ def compile_for(variant: Variant) -> None:
         np.zeros(2 * variant.width, np.uint16), places, np.zeros(1, tables.STATE), np.zeros(1, np.int32), nothing
     )
     floats: Any = np.zeros(6, np.float32)
-    training_kernel(variant)(ratings, band, band, Step._make([*floats, 0, False, 32, 0]), (nothing, nothing))
+    training_kernel(variant, expected)(ratings, band, band, Step._make([*floats, 0, False, 32, 0]), (nothing, nothing))
     error_kernel(variant.width, variant.storage)(ratings, band, band, Scale(0.0, 1.0, 0.0, 1.0))
 
 
 @contextlib.contextmanager
-def compiling_ahead(asked: Config) -> Iterator[None]:
+def compiling_ahead(asked: Config, source: Any) -> Iterator[None]:
     """Does nothing once the kernels are cached, or where it cannot be known yet which the run will need."""
     config = asked.resolved()
     plain = config.objective.pointwise and not config.step_rule.moments and not config.quick
     useful = plain and config.backend in ("auto", "cpu") and cpu_count() > 1
-    if not useful or not awaits_caching(training_kernel(variant := variant_of(config, clipped=False))):
+    files = [path for path in as_list(source) if isinstance(path, str) and os.path.isfile(path)]
+    variant, expected = variant_of(config, clipped=False), sum(map(os.path.getsize, files)) // BYTES_PER_RATING
+    if not useful or not awaits_caching(training_kernel(variant, expected)):
         yield
         return
-    command = [sys.executable, "-P", "-m", __name__, json.dumps(variant)]
+    command = [sys.executable, "-P", "-m", __name__, json.dumps(variant), str(expected)]
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as helper:
@@ -56,4 +62,4 @@ def compiling_ahead(asked: Config) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    compile_for(Variant(*json.loads(sys.argv[1])))
+    compile_for(Variant(*json.loads(sys.argv[1])), int(sys.argv[2]))

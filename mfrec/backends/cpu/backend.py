@@ -38,7 +38,7 @@ def plan_for(job: Job, shares: int = 1) -> Plan:
         config.seed,
         config.threads,
         by_user,
-        streams_for(config) if by_user else 1,
+        streams_for(config, len(ratings)) if by_user else 1,
         **weights,
     )
 

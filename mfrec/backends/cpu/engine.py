@@ -20,6 +20,7 @@ from mfrec.runtime.threads import parallel
 
 Bands = dict[int, Band]
 MANY_TASKS = 32  # with fewer, handing them out from Python costs less than loading the compiled loop
+MANY_RATINGS = 500_000
 _NO_SUMS = (np.empty(0, np.float32),) * 2
 
 
@@ -29,23 +30,21 @@ def variant_of(config: Config, clipped: bool) -> Variant:
     return Variant(config.loss, padded(config.factors), storage, stochastic, has_row_state(config), clipped, frozen)
 
 
-def _is_narrow(storage: int, width: int) -> bool:
-    """Wider rows, and rows that must be converted from fp16, are trained faster by the kernel that holds its users."""
-    return storage == FP32 and width <= 64
+def _holds_users(storage: int, width: int, ratings: int) -> bool:
+    """Which SGD kernel to take. The one that holds its users is faster on wide rows and in fp16, but compiles for
+    three times as long. So a small set gets it only where the other is far behind."""
+    widest = 128 if ratings < MANY_RATINGS and simd.instruction_set() == "avx512f" else 64
+    return storage != FP32 or width > widest
 
 
-def training_kernel(variant: Variant) -> Any:
-    return (sgd.sgd_kernel if _is_narrow(variant.storage, variant.width) else sgd_held.held_kernel)(variant)
+def training_kernel(variant: Variant, ratings: int) -> Any:
+    return (sgd_held.held_kernel if _holds_users(variant.storage, variant.width, ratings) else sgd.sgd_kernel)(variant)
 
 
-def streams_for(config: Config) -> int:
+def streams_for(config: Config, ratings: int) -> int:
     """How many users' runs to interleave. A deterministic run has two with any kernel, so that its order stays."""
-    four = (
-        _is_narrow(storage_of(config), padded(config.factors))
-        and not config.step_rule.moments
-        and not config.deterministic
-    )
-    return sgd.STREAMS if four else sgd_held.STREAMS
+    held = _holds_users(storage_of(config), padded(config.factors), ratings)
+    return sgd_held.STREAMS if held or config.step_rule.moments or config.deterministic else sgd.STREAMS
 
 
 class Engine:
@@ -90,7 +89,7 @@ class Engine:
             from mfrec.backends.cpu.adam import POWERS, adam_kernel, batch_size
 
             return lambda *arguments: adam_kernel(self.variant)(*arguments[:4], batch_size(self._ratings), POWERS)
-        return training_kernel(self.variant)
+        return training_kernel(self.variant, self._ratings)
 
     def sweep(self, users: Bands, items: Bands, epoch: Epoch, turn: Turn) -> Outcome:
         """Train on every block of these bands."""
@@ -101,7 +100,7 @@ class Engine:
         kernel, step = self._kernel(epoch), self._step(epoch, turn, int(random.integers(2**62)))
         threads = self._threads(int(tasks[:, COUNT].sum()), self.width)
         plain = not (epoch.sample or config.deterministic or self.blocks.on_disk or config.precision in BASELINES)
-        if len(tasks) >= MANY_TASKS and plain and kernel is training_kernel(self.variant):
+        if len(tasks) >= MANY_TASKS and plain and kernel is training_kernel(self.variant, self._ratings):
             block = tasks[:, USER_BAND] * self.blocks.bands + tasks[:, ITEM_BAND]
             tasks[:, FIRST] += self.blocks.starts[block] + turn.start(self.blocks.sizes.ravel()[block])
             given = self.blocks.ratings, users[min(users)], items[min(items)], step, _NO_SUMS

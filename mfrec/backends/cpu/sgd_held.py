@@ -162,7 +162,7 @@ def held_kernel(variant: Variant) -> Any:
 
         even = _begin(simd.scratch(width), users, items, ratings[0], storage, width)
         odd = _begin(simd.scratch(width), users, items, ratings[min(1, last)], storage, width)
-        loss, noise = 0.0, step.noise
+        loss, noise = np.float64(0), step.noise
         for n in range(0, len(ratings), STREAMS):
             noise = noise * 6364136223846793005 + 1442695040888963407  # Knuth's 64-bit generator
             even_loss, even, odd = update(n, even, odd, noise >> 32)

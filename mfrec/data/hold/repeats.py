@@ -9,6 +9,7 @@ from mfrec.errors import InputError
 from mfrec.runtime.threads import cut
 
 _SLICE = 1 << 22
+_CACHED_BYTES = 1 << 22
 _SORT_BYTES = 1 << 28  # users are taken in as many turns as keep their keys within this
 
 
@@ -37,13 +38,17 @@ def _repeated_keys(user: np.ndarray, item: np.ndarray, items: int, dtype: type) 
 
 
 def _surely_distinct(columns: Columns, ids: tuple[IdMap, IdMap]) -> bool:
-    """Where a bit for every possible pair takes little memory, that is quicker than a sort."""
-    size = len(ids[0]) * len(ids[1]) // 8 + 1
-    if len(columns) < WORTH_A_KERNEL or size > min(10 * len(columns), _SORT_BYTES):
+    """By two checks that are quicker than a sort. Most files list one user, or one item, after the other."""
+    if len(columns) < WORTH_A_KERNEL:
         return False
-    from mfrec.data.hold.tally import any_repeat
+    from mfrec.data.hold.tally import any_repeat, distinct_in_runs
 
-    return not any_repeat(columns.user, columns.item, len(ids[1]), np.zeros(size, np.uint8))
+    size = len(ids[0]) * len(ids[1]) // 8 + 1  # of a bit for every possible pair
+    for rows, others, other_ids in ((columns.user, columns.item, ids[1]), (columns.item, columns.user, ids[0])):
+        if size > _CACHED_BYTES and distinct_in_runs(rows, others, np.full(len(other_ids), -1, np.int32)):
+            return True
+    small = size <= min(10 * len(columns), _SORT_BYTES)
+    return small and not any_repeat(columns.user, columns.item, len(ids[1]), np.zeros(size, np.uint8))
 
 
 def _rows_with(keys: np.ndarray, columns: Columns, items: int) -> np.ndarray:

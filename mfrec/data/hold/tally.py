@@ -47,6 +47,17 @@ def any_repeat(user: Array, item: Array, items: int, bits: Array) -> bool:
 
 
 @kernel
+def distinct_in_runs(rows: Array, others: Array, last_row: Array) -> bool:
+    """Whether `rows` never falls, and no row has one of `others` twice. `last_row` holds -1 for each of those."""
+    for n in range(len(rows)):
+        other = np.uint32(others[n])
+        if last_row[other] == rows[n] or (n and rows[n] < rows[n - 1]):
+            return False
+        last_row[other] = rows[n]
+    return True
+
+
+@kernel
 def append_by_user(user: Array, item: Array, cursors: Array, item_index: Array, items: Array) -> None:
     """Write item_index[item] at each user's cursor, and advance it."""
     for n in range(len(user)):

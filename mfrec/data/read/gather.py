@@ -41,7 +41,7 @@ def gather(batches: Iterable[Batch], reading: Reading | None, threads: int, sour
                 column.resize(size, refcheck=False)  # the allocator moves pages, so nothing is held twice
                 column[start:] = getattr(batch.columns, name)
             else:  # a view, as of the user's own array, is copied
-                arrays[name] = np.require(getattr(batch.columns, name), column.dtype, "CWO")
+                arrays[name] = np.require(getattr(batch.columns, name), column.dtype, ["C", "W", "O"])
     pa.default_memory_pool().release_unused()
     ids, columns = (numbering.ids[0], numbering.ids[1]), Columns(**arrays)
     check_contents(ids, float(columns.value.min(initial=np.inf)), source)
