@@ -10,6 +10,8 @@ tables. --write also puts them into the docs, between the comments that carry th
 import argparse
 import importlib
 import re
+import subprocess
+import sys
 
 import peers
 
@@ -49,13 +51,16 @@ def main():
     peers.enter()
     from mfrec.runtime.host import cpu_count, cpu_name
 
+    name, *others = args.names or known
+    if others:  # each gets a process of its own, so that none runs in the memory that another has left
+        flags = ["--data", args.data] * bool(args.data) + ["--write"] * args.write
+        sys.exit(max(subprocess.call([sys.executable, __file__, own, *flags]) != 0 for own in (name, *others)))
     print(f"{cpu_name()}, {cpu_count()} processors")
-    for name in args.names or known:
-        module = importlib.import_module(f"benchmarks.{name}")
-        for title, table in module.run(args.data) if name in REAL else module.run():
-            print(f"\n## {title}\n\n{table}", flush=True)
-            if args.write:
-                publish(title, table)
+    module = importlib.import_module(f"benchmarks.{name}")
+    for title, table in module.run(args.data) if name in REAL else module.run():
+        print(f"\n## {title}\n\n{table}\n", flush=True)
+        if args.write:
+            publish(title, table)
 
 
 if __name__ == "__main__":

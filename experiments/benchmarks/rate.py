@@ -16,6 +16,9 @@ def measure(name, factors, everyone):
     if everyone:
         entrants |= {
             "mfrec, fp16": rate_of(open_loop(coo, factors=factors, precision="fp16"), epochs),
+            "mfrec, fp16 rounded to nearest": rate_of(
+                open_loop(coo, factors=factors, precision="fp16", rounding="nearest"), epochs
+            ),
             "mfrec, `--deterministic`": rate_of(open_loop(coo, factors=factors, deterministic=True), epochs),
             "mfrec, 1 thread": rate_of(open_loop(coo, factors=factors, threads=1), epochs),
             "Plain Numba loop": rivals.plain_rate(coo, factors),

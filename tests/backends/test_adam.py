@@ -53,7 +53,7 @@ def test_lazy_moments_equal_dense_ones(factors, count):
 
 def test_adam_learns_as_well_in_fp16(sample):
     def rmse(**settings):
-        return mfrec.train(sample[0], factors=16, reg=0.02, **settings).evaluate(sample[1]).rmse
+        return mfrec.train(sample[0], factors=16, reg=0.02, threads=1, **settings).evaluate(sample[1]).rmse
 
     assert rmse(optimizer="adam", precision="fp16") == pytest.approx(rmse(optimizer="adam"), rel=0.002)
     assert rmse(optimizer="adam") < 1.02 * rmse() < rmse(lr=1e-9)

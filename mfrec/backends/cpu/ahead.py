@@ -47,8 +47,8 @@ def compiling_ahead(asked: Config, source: Any) -> Iterator[None]:
     plain = config.objective.pointwise and not config.step_rule.moments and not config.quick
     useful = plain and config.backend in ("auto", "cpu") and cpu_count() > 1
     files = [path for path in as_list(source) if isinstance(path, str) and os.path.isfile(path)]
-    variant, expected = variant_of(config, clipped=False), sum(map(os.path.getsize, files)) // BYTES_PER_RATING
-    if not useful or not awaits_caching(training_kernel(variant, expected)):
+    expected = sum(map(os.path.getsize, files)) // BYTES_PER_RATING
+    if not useful or not awaits_caching(training_kernel(variant := variant_of(config, clipped=False), expected)):
         yield
         return
     command = [sys.executable, "-P", "-m", __name__, json.dumps(variant), str(expected)]
