@@ -27,19 +27,13 @@ def without_prefetch(coo):
     return loop
 
 
-def items_shuffled(coo):
-    deal = Bands.deal
-    with mock.patch.object(Bands, "deal", lambda counts, bands, random, **_: deal(counts, bands, random)):
-        return open_loop(coo)
-
-
 def equal_rows(coo):
     """Users numbered from the most active down, as ids given in order of signing up tend to be; half to each thread."""
     deal = Bands.deal
 
-    def in_order(counts, bands, random, by_count=False):
+    def in_order(counts, bands, random):
         if counts is not coo.summary.counts[0]:
-            return deal(counts, bands, random, by_count)
+            return deal(counts, bands, random)
         rows = np.argsort(-np.append(counts, 0), kind="stable").astype(np.int32)
         return Bands(rows, np.array([0, *(share.stop for share in share_out(len(rows), bands))]))
 
@@ -65,7 +59,6 @@ LOOPS = {
     "Order by user: each block shuffled": lambda coo: with_plan(coo, by_user=False),
     "Two users in flight: one at a time": lambda coo: with_plan(coo, streams=1),
     "Blocks: one band": lambda coo: with_plan(coo, bands=1),
-    "Popular items side by side": items_shuffled,
     "Sharding by cost: equal rows to each thread": equal_rows,
 }
 

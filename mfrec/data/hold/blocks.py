@@ -63,19 +63,14 @@ class Bands:
         return self.rows[self.starts[band] : self.starts[band + 1]]
 
     @classmethod
-    def deal(cls, counts: np.ndarray, bands: int, random: np.random.Generator, by_count: bool = False) -> "Bands":
-        """Deal rows by count, back and forth, which evens out both rows and ratings.
-
-        Each band is shuffled, or else `by_count` has its most rated rows first.
-        """
+    def deal(cls, counts: np.ndarray, bands: int, random: np.random.Generator) -> "Bands":
+        """Deal rows by count, back and forth, which evens out both rows and ratings. Each band is shuffled."""
         rows = random.permutation(len(counts) + 1).astype(np.int32)
         # Sorts of 16-bit keys are radix sorts, and a logarithm tells counts apart finely enough.
         size = (np.log1p(np.append(counts, 0)[rows], dtype=np.float32) * 2048).astype(np.uint16)
         turn = np.arange(len(rows)) % (2 * bands)
         band = np.empty(len(rows), np.uint16)
-        band[order := np.argsort(~size, kind="stable")] = np.minimum(turn, 2 * bands - 1 - turn)
-        if by_count:
-            rows, band = rows[order], band[order]
+        band[np.argsort(~size, kind="stable")] = np.minimum(turn, 2 * bands - 1 - turn)
         return cls(rows[np.argsort(band, kind="stable")], np.r_[0, np.cumsum(np.bincount(band, minlength=bands))])
 
 
@@ -119,9 +114,8 @@ class Blocks:
 
 
 def deal_both(counts: tuple[np.ndarray, np.ndarray], bands: int, seed: int) -> tuple[Bands, Bands]:
-    """Users are visited in the order of their band. Items are not, so the popular ones can share pages of memory."""
     random = np.random.default_rng([seed, 1])
-    return Bands.deal(counts[0], bands, random), Bands.deal(counts[1], bands, random, by_count=True)
+    return Bands.deal(counts[0], bands, random), Bands.deal(counts[1], bands, random)
 
 
 def sort_into_blocks(ratings: Columns, sides: tuple[Bands, Bands], threads: int) -> Blocks:
