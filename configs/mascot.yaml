@@ -11,3 +11,5 @@ standardize: false
 init_std: 0.01
 order: shuffled
 precision: mascot
+# For ratings on another scale, such as Yahoo's 0 to 100, the paper adds:
+# rescale: 1,5

@@ -26,6 +26,8 @@ ADAPTIVE = ("switch", "mascot")
 UPDATE_SETTINGS = ("epochs", "lr", "seed", "threads", "deterministic")
 HARDWARE = ("backend", "threads", "workers", "address")  # where a run takes place, not what it is
 METRICS = ("rmse", "mae", "rmse_warm", "ndcg", "recall")  # that sum up a run
+# What a run is compared with, and the metric that each has in its `baselines`.
+YARDSTICKS = {"popular": "ndcg", "recent": "ndcg", "mean": "rmse", "biases": "rmse"}
 BASELINES = ("mpt", "muppet", "afp")
 # (setting, values): the settings that do nothing otherwise
 ONLY_WITH: dict[tuple[str, tuple[str, ...]], tuple[str, ...]] = {
@@ -97,6 +99,19 @@ def parse_duration(text: str) -> tuple[float, bool]:
     raise InputError(f"half_life must be a time such as 90min, 12h, 30d, 2w or 1y, or a number; not {text!r:.60}.")
 
 
+def _as_text(value: Any) -> str:
+    """A number, or a sequence of values, as its flag would have it."""
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def parse_range(text: str) -> tuple[float, float]:
+    with contextlib.suppress(ValueError):
+        low, high = map(float, text.split(","))
+        if -1e6 <= low < high <= 1e6:
+            return low, high
+    raise InputError(f"rescale must be the lowest and the highest rating, as in 1,5; not {text!r:.60}.")
+
+
 def with_present_names(values: Mapping[str, Any]) -> dict[str, Any]:
     """If a setting is given under both names, the present one counts, as the other may come from a model's config."""
     present = {first: name for name, first in FIRST_NAMES.items()}
@@ -138,6 +153,7 @@ class Config(Settings):
     factors: int = _setting(None, int, "Model", "Factors per user and per item. Default: 128.", 1, MAX_FACTORS)
     biases: bool = _setting(True, bool, "Model", "Learn a bias per user and per item.")
     standardize: bool = _setting(True, bool, "Model", "Train on ratings scaled to mean 0 and deviation 1.")
+    rescale: str = _setting(None, str, "Model", "With --no-standardize, train on ratings mapped onto this range, as 1,5. Results stay in your units.")
     audience_factors: bool = _setting(None, bool, "Model", "Fix 16 of each item's factors by who rated it. Default: on from 32 factors, unless with sgd, softmax or lists.")
     loss: str = _setting(None, str, "Model", " ".join(f"{name} {loss.purpose}." for name, loss in LOSSES.items()) + " Default: by the goal.", choices=LOSSES)
     negatives: int = _setting(128, int, "Model", "softmax: items sampled against each positive. 1 gives BPR.", 1, 4096)
@@ -179,7 +195,11 @@ class Config(Settings):
     def __post_init__(self) -> None:
         if isinstance(self.half_life, numbers.Real):
             object.__setattr__(self, "half_life", str(self.half_life))
+        if isinstance(self.rescale, list | tuple):
+            object.__setattr__(self, "rescale", _as_text(self.rescale))
         super().__post_init__()
+        if self.rescale:
+            parse_range(self.rescale)
         if self.factors is None and not self.quick:
             object.__setattr__(self, "factors", USUAL_FACTORS)
         if self.audience_factors and (self.factors or USUAL_FACTORS) <= AUDIENCE_FACTORS:
@@ -207,6 +227,15 @@ class Config(Settings):
         """The record of the optimizer."""
         return OPTIMIZERS[self.optimizer]
 
+    @property
+    def centred(self) -> bool:
+        """Whether the model has the mean rating as a term of its own."""
+        return self.standardize or self.biases
+
+    @property
+    def rescaled_range(self) -> tuple[float, float] | None:
+        return parse_range(self.rescale) if self.rescale else None
+
     def penalties(self, counts: Any) -> Any:
         return self.objective.penalties(counts, self)
 
@@ -233,9 +262,11 @@ class Reading(Settings):
     columns: str = _setting(None, str, "Reading", "Roles in file order, as item,user,_,rating,timestamp,weight,event; or header names, as user=who,item=what,rating=stars.")
     sep: str = _setting(None, str, "Reading", "Field separator: a character, '::', 'tab' or 'space'. Default: from the first lines.")
     encoding: str = _setting("utf-8", str, "Reading", "Text encoding, such as latin-1 or utf-16.")
-    format: str = _setting("auto", str, "Reading", "File layout. auto goes by content.", choices="auto text jsonl parquet npz mtx netflix yahoo")
+    format: str = _setting("auto", str, "Reading", "File layout. auto goes by content, but only points out the last four.", choices="auto text jsonl parquet npz mtx netflix yahoo table lists nested libfm")
     duplicates: str = _setting(None, str, "Reading", "What a repeated user and item keeps. Default: last, or sum for events that lists are made from.", choices="last first latest mean sum count error")
     weights: str = _setting(None, str, "Reading", "The weight of each name in the column of events, as view=1,cart=3,buy=10.")
+    missing: str = _setting(None, str, "Reading", "Drop the ratings that have one of these values, as -1 or 99,NA. A word also drops empty fields.")
+    time_format: str = _setting(None, str, "Reading", "How dates are written, in strptime's codes, as '%d/%m/%Y'. Default: any way that can mean only one thing.")
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -243,8 +274,12 @@ class Reading(Settings):
             object.__setattr__(self, "columns", ",".join(map(str, self.columns)))
         if isinstance(self.weights, Mapping):
             object.__setattr__(self, "weights", ",".join(f"{name}={weight}" for name, weight in self.weights.items()))
+        if isinstance(self.missing, numbers.Real | list | tuple):
+            object.__setattr__(self, "missing", _as_text(self.missing))
         super().__post_init__()
         self.event_weights()
+        if self.time_format and "%" not in self.time_format:
+            raise InputError(f"--time-format takes strptime's codes, as in '%d/%m/%Y %H:%M'; not {self.time_format!r:.60}.")
         try:
             "".encode(self.encoding)
             codecs.lookup(self.encoding)

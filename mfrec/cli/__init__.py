@@ -20,7 +20,8 @@ for panel, commands in {
     "Data": [data.inspect, data.split, data.prepare, data.fetch, data.synth],
 }.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        takes_ids = command in (lists.recommend, lists.similar)
+        app.command(rich_help_panel=panel, context_settings={"ignore_unknown_options": takes_ids})(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -42,6 +42,7 @@ def recommend(
     from mfrec.model.model import weights_of
     from mfrec.model.tables import recommendation_tables, unknown_users
 
+    _further_ids([model, *(() if user else more or ())], (), "--user")
     if bool(user) + everyone + bool(ratings) != 1 or (more and not user):
         raise InputError("Say for whom, with exactly one of --user ID..., --all and --ratings FILE.")
     options, reading = sort_settings(settings, Ranking, Reading)
@@ -49,10 +50,12 @@ def recommend(
     loaded = mfrec.load(model)
     names = weights_of(loaded).users.ids.names
     if ratings:
-        store = open_store(ratings, reading, need_for(loaded.config["loss"]))
+        store = open_store(ratings, reading, need_for(loaded.config["loss"]), solo=True).spelled_as(
+            weights_of(loaded).ids
+        )
         loaded, names = loaded.fold_in(mfrec.Ratings(store)), store.ids[0].names
     elif user:
-        names = encode([*user, *(more or ())], "user").names
+        names = encode([*user, *_further_ids(more, loaded.user_ids, "--user")], "user").names
     if (cold := unknown_users(loaded, names)).any():
         example = names[int(cold.argmax())].as_py()
         note(f"{cold.sum():,} unknown user(s), such as {example!r}, get popular items; the column 'cold' marks them.")
@@ -80,7 +83,15 @@ def similar(
     check_out(out, model, titles, candidates, exclude)
     loaded = mfrec.load(model)
     listing = _listing(loaded, options, reading, candidates, exclude, titles)
-    print_rows(similarity_tables(loaded, [*item, *(more or ())], listing), out)
+    print_rows(similarity_tables(loaded, [*item, *_further_ids(more, loaded.item_ids, "--item")], listing), out)
+
+
+def _further_ids(arguments: list[str] | None, known: Any, flag: str) -> list[str]:
+    """Ids may start with a dash, so these commands get unknown options as arguments. Only a known id is not a typo."""
+    for text in arguments or ():
+        if text.startswith("-") and not text[1:].isdecimal() and text not in known:
+            raise InputError(f"No such option: {text}. If that is an id, write {flag}={text}.")
+    return arguments or []
 
 
 def _listing(
@@ -93,12 +104,16 @@ def _listing(
 ) -> "Listing":
     """The last three are the paths of files."""
     from mfrec.data.read.catalog import read_catalog
+    from mfrec.model.model import weights_of
     from mfrec.model.tables import Listing
 
-    allowed, barred = (path and list(read_catalog(path, reading.encoding, False)) for path in (candidates, exclude))
+    known = weights_of(model).items.ids
+    allowed, barred = (
+        path and list(read_catalog(path, reading.encoding, False, known)) for path in (candidates, exclude)
+    )
     if titles is None:
         return Listing(options, allowed, barred)
-    catalog = read_catalog(titles, reading.encoding, True)
+    catalog = read_catalog(titles, reading.encoding, True, known)
     shown = [catalog.get(item, "") for item in model.item_ids]
     if not any(shown):
         note(f"warning: {titles} has no title for any item of the model, whose ids are such as {model.item_ids[0]!r}.")

@@ -6,7 +6,7 @@ import typer
 
 import mfrec
 from mfrec.cli.options import Json, ModelPath, RatingsPaths, TableOut, with_flags
-from mfrec.cli.output import check_out, note, print_facts, print_rows
+from mfrec.cli.output import check_out, flat_baselines, note, print_facts, print_rows
 from mfrec.config import Reading
 
 
@@ -31,10 +31,10 @@ def evaluate(
     metrics = loaded.evaluate(held_out, top, relevant=relevant)
     baselines = {"popularity": metrics.popularity or {}, "recent": metrics.recent or {}}
     shown = {f"{kind}_{name}": value for kind, own in baselines.items() for name, value in own.items()}
-    print_facts(metrics.to_dict(), json, vars(metrics) | shown)
+    print_facts(metrics.to_dict(), json, vars(metrics) | shown | flat_baselines(vars(metrics)))
 
 
-@with_flags(Reading, without=["duplicates", "weights"])
+@with_flags(Reading, without=["duplicates", "weights", "time_format"])
 def predict(
     model: ModelPath,
     pairs: Annotated[

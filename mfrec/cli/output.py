@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mfrec.config import YARDSTICKS
 from mfrec.errors import InputError
 
 if TYPE_CHECKING:
@@ -74,8 +75,10 @@ def print_facts(facts: Mapping[str, Any], as_json: bool, shown: Mapping[str, Any
 
 def flat_baselines(result: Mapping[str, Any]) -> dict[str, Any]:
     """The baselines of a report as columns, such as popular_ndcg."""
-    groups = {key.removesuffix("baselines"): own for key, own in result.items() if key.endswith("baselines")}
-    return {f"{prefix}{name}_ndcg": value for prefix, own in groups.items() for name, value in own.items()}
+    groups = {key.removesuffix("baselines"): own for key, own in result.items() if key.endswith("baselines") and own}
+    return {
+        f"{prefix}{name}_{YARDSTICKS[name]}": value for prefix, own in groups.items() for name, value in own.items()
+    }
 
 
 def print_rows(tables: Iterable["pa.Table"], out: str | None) -> None:

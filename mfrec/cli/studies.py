@@ -84,7 +84,17 @@ def experiment(
     if with_page:
         report.write_report(plan.name, results, Path(out, "report.html"), Path(out, "figures"))
     summary = pa.Table.from_pylist(tables.summary_table(results))
-    shown = ("dataset", "variant", "rmse", "ndcg", "popular_ndcg", "recent_ndcg", "train_seconds", "fp32_share")
+    shown: tuple[str, ...] = (
+        "dataset",
+        "variant",
+        "rmse",
+        "ndcg",
+        "popular_ndcg",
+        "recent_ndcg",
+        "train_seconds",
+        "fp32_share",
+    )
+    shown += ("mean_rmse", "biases_rmse")
     print_rows([summary.select([name for name in shown if summary[name].null_count < len(summary)])], None)
     note(f"Wrote {Path(out, 'report.html')}, with its tables and figures." if with_page else f"Wrote tables to {out}.")
     if failed := sum(result["status"] != "done" for result in results):

@@ -80,6 +80,8 @@ def _point_out_idle(flags: dict[str, Any], config: Config) -> None:
                 goal = name == "loss" and LOSSES[values[0]].goal
                 needed = f"--goal {goal}" if goal else f"--{name} {' or '.join(values)}"
                 note(f"warning: --{dependent.replace('_', '-')} has an effect only with {needed}.")
+    if flags["rescale"] and config.standardize and config.objective.predicts_ratings:
+        note("warning: --rescale has an effect only with --no-standardize.")
     for idle in filter(lambda name: flags[name] is not None, config.objective.ignores):
         note(f"warning: --{idle.replace('_', '-')} has no effect with --goal {config.goal}.")
 

@@ -44,12 +44,16 @@ class Ratings:
         *,
         weights: Any = None,
         duplicates: str = "last",
+        missing: Any = None,
+        time_format: str | None = None,
     ) -> "Ratings":
         """From sequences of one length. Without `ratings` each pair has the rating 1, as a click does."""
         given = {"user": users, "item": items, "rating": ratings, "timestamp": timestamps, "weight": weights}
-        batch = _batch_of({role: own for role, own in given.items() if own is not None or role in ("user", "item")})
+        reading = Reading(duplicates=duplicates, missing=missing, time_format=time_format)  # type: ignore[arg-type]
+        given = {role: own for role, own in given.items() if own is not None or role in ("user", "item")}
+        batch = _batch_of(given, reading)
         batch = batch._replace(origin=batch.origin._replace(named_weights=weights is not None))
-        return cls(_gather(batch, Reading(duplicates=duplicates)))
+        return cls(_gather(batch, reading))
 
     @classmethod
     def from_frame(
@@ -60,12 +64,15 @@ class Ratings:
         duplicates: str | None = None,
         weights: Any = None,
         goal: str | None = None,
+        missing: Any = None,
+        time_format: str | None = None,
     ) -> "Ratings":
         """From a pandas or Polars frame or an Arrow table. Columns are found as in a file with a header."""
         labels = list(getattr(frame, "column_names", None) or getattr(frame, "columns", ()))
         if not labels:
             raise InputError(f"Expected a data frame, not {type(frame).__name__}.")
-        reading = Reading(columns=columns, duplicates=duplicates, weights=weights)  # type: ignore[arg-type]
+        given: dict[str, Any] = {"duplicates": duplicates, "missing": missing, "time_format": time_format}
+        reading = Reading(columns=columns, weights=weights, **given)
         # Two columns are pairs with the rating 1, whatever the goal.
         need = Need.EVENTS if len(labels) == 2 and not goal else need_to_train({"goal": goal})
         finder = ColumnFinder(reading, need, extras=True)
@@ -73,13 +80,14 @@ class Ratings:
             roles = finder.by_position(len(labels), "The frame")
         else:
             roles = finder.in_header([str(label) for label in labels], "The frame")
-        batch = _batch_of({role: frame[labels[n]] for role, n in finder.wanted(roles).items()}, finder.events)
+        batch = _batch_of({role: frame[labels[n]] for role, n in finder.wanted(roles).items()}, reading)
         return cls(_gather(with_origin(batch, finder), reading))
 
     @classmethod
     def from_sparse(cls, matrix: Any, *, duplicates: str = "last") -> "Ratings":
         """From a SciPy matrix: row numbers are the user ids, column numbers the item ids."""
-        return cls(_gather(_batch_of(sparse_columns(matrix)), Reading(duplicates=duplicates)))
+        reading = Reading(duplicates=duplicates)
+        return cls(_gather(_batch_of(sparse_columns(matrix), reading), reading))
 
     def split(self, share: float = 0.1, *, seed: int = 0, by: str = "random") -> tuple["Ratings", "Ratings"]:
         """(train, test), with `share` in test: chosen at random, the newest ("time"), or each user's ("last")."""
@@ -97,12 +105,12 @@ class Ratings:
         return coo.ids[0].texts[coo.user], coo.ids[1].texts[coo.item], coo.value.copy()
 
 
-def _batch_of(given: Mapping[str, Any], events: Mapping[str, float] | None = None) -> Batch:
+def _batch_of(given: Mapping[str, Any], reading: Reading) -> Batch:
     columns = {role: as_column(values, role) for role, values in given.items()}
     if len({len(column) for column in columns.values()}) > 1:
         lengths = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())
         raise InputError(f"The columns differ in length: {lengths}.")
-    return parse_batch(columns, events=events, threads=_threads_for(len(columns["user"])))
+    return parse_batch(columns, reading, threads=_threads_for(len(columns["user"])))
 
 
 def _threads_for(rows: int) -> int:
@@ -124,12 +132,14 @@ def read_ratings(
     loss: str | None = None,
     goal: str | None = None,
     weights: Any = None,
+    missing: Any = None,
+    time_format: str | None = None,
 ) -> Ratings:
     """Read a file, a list of files, a folder, a prepared folder, or "-" for standard input. Options are the flags'.
 
     A file needs a rating column only if `goal` or `loss` asks for a model of ratings.
     """
-    reading = Reading(columns, sep, encoding, format, duplicates, weights)  # type: ignore[arg-type]
+    reading = Reading(columns, sep, encoding, format, duplicates, weights, missing, time_format)  # type: ignore[arg-type]
     return Ratings(open_store(path, reading, need_to_train({"loss": loss, "goal": goal}), extras=True))
 
 
@@ -150,10 +160,11 @@ def open_store(
     need: Need = Need.RATINGS,
     extras: bool = False,
     threads: int | None = None,
+    solo: bool = False,
 ) -> Store:
     """The store behind Ratings, or read from paths. Pairs to predict keep their repeats.
 
-    `extras` also reads the times, and weights that only a header names.
+    `extras` and `solo` are ColumnFinder's.
     """
     if isinstance(source, Ratings):
         return source._store
@@ -166,7 +177,7 @@ def open_store(
                 raise InputError("A prepared folder is read alone. Prepare all the files together.")
             return open_prepared(paths[0])
     threads = threads or cpu_count()
-    batches = read_batches(source, reading, need, extras or reading.duplicates == "latest", threads)
+    batches = read_batches(source, ColumnFinder(reading, need, extras or reading.duplicates == "latest", solo), threads)
     return gather(batches, None if need is Need.PAIRS else reading, threads, name_of(source))
 
 

@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mfrec.config import Ranking
+from mfrec.config import Config, Ranking
 from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Store
 from mfrec.errors import InputError, warn
 from mfrec.model.weights import Seen, Weights
-from mfrec.objectives.losses import Loss
+from mfrec.objectives.scale import Scale
 
 if TYPE_CHECKING:
     from mfrec.model.ranking import Ranker
     from mfrec.model.topn import Lists
 
+Pair = tuple[np.ndarray, np.ndarray]  # for users and for items
 OVERLAP_SAMPLE = 1000  # test pairs
 
 
@@ -39,19 +40,18 @@ class Metrics:
     coverage: float | None = None  # the share of the model's items that are in some list
     popularity: dict[str, float] | None = None  # the same five for a list of the most rated items
     recent: dict[str, float] | None = None  # and for a list of what is popular now, if the model knows of times
+    baselines: dict[str, float] | None = None  # the RMSE of the `mean` rating, and of the `biases` without factors
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `mfrec evaluate --json` prints."""
-        names = list(vars(self))[2:] if self.top else ["rmse", "mae", "rmse_warm"]
+        names = list(vars(self))[2:] if self.top else ["rmse", "mae", "rmse_warm", "baselines"]
         return {name: getattr(self, name) for name in names} | {"test": {"ratings": self.ratings, "cold": self.cold}}
 
 
 def baselines_of(metrics: Metrics) -> dict[str, float | None]:
     """The NDCG of the lists that need no model."""
-    return {
-        name: own["ndcg"] if own else None
-        for name, own in (("popular", metrics.popularity), ("recent", metrics.recent))
-    }
+    lists = {"popular": metrics.popularity, "recent": metrics.recent} if metrics.top else {}
+    return {name: own["ndcg"] if own else None for name, own in lists.items()}
 
 
 class Judge:
@@ -114,7 +114,30 @@ def warn_of_overlap(weights: Weights, ratings: Store) -> None:
         )
 
 
-def measure_errors(weights: Weights, ratings: Store, loss: Loss) -> Metrics:
+def rmse_of_biases(ratings: Store, indices: Pair, biases: Pair, scale: Scale) -> float:
+    """Without factors. `indices` gives each id's place in `biases`, and one past their end for an unknown id."""
+    users, items = (np.append(own, 0).astype(np.float32)[index] for own, index in zip(biases, indices, strict=True))
+    squares = 0.0
+    for batch in ratings.batches():
+        predictions = users.take(batch.user) + items.take(batch.item) + np.float32(scale.mean)
+        squares += float(np.square(predictions.clip(scale.low, scale.high) - batch.value).sum(dtype=np.float64))
+    return math.sqrt(squares / len(ratings))
+
+
+def rmse_of_mean(ratings: Store, mean: float) -> float:
+    return math.hypot(ratings.summary.std, ratings.summary.mean - mean)
+
+
+def warn_if_worse_than_mean(metrics: Metrics) -> None:
+    if metrics.rmse and metrics.baselines and metrics.rmse > 1.001 * metrics.baselines["mean"] + 1e-6:
+        warn(
+            f"The model is worse than no model: its RMSE is {metrics.rmse:.4f}, and the mean rating alone gives "
+            f"{metrics.baselines['mean']:.4f}. The test ratings may differ from the training ones, or those are "
+            "too few."
+        )
+
+
+def measure_errors(weights: Weights, ratings: Store, config: Config) -> Metrics:
     indices = weights.indices(ratings)
     squares = warm_squares = absolute = 0.0
     warm_count = 0
@@ -136,7 +159,13 @@ def measure_errors(weights: Weights, ratings: Store, loss: Loss) -> Metrics:
             "Check the spelling of the ids, and --columns; or there are too few ratings to hold any out."
         )
     count = len(ratings)
-    if not loss.predicts_ratings:
+    if not config.objective.predicts_ratings:
         return Metrics(count, count - warm_count)
     rmse_warm = math.sqrt(warm_squares / warm_count) if warm_count else None
-    return Metrics(count, count - warm_count, math.sqrt(squares / count), absolute / count, rmse_warm)
+    # A model that is not centred does not know its mean rating, so that of these ratings stands in.
+    scale = weights.scale if config.centred else weights.scale._replace(mean=ratings.summary.mean)
+    biases = rmse_of_biases(ratings, indices, (weights.users.biases, weights.items.biases), scale)
+    baselines = {"mean": rmse_of_mean(ratings, scale.mean), "biases": biases}
+    return Metrics(
+        count, count - warm_count, math.sqrt(squares / count), absolute / count, rmse_warm, baselines=baselines
+    )

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mfrec.config import Config, Ranking, Reading, Run
+from mfrec.data.hold.store import Store
 from mfrec.data.ratings import Ratings, need_for, open_store
 from mfrec.errors import InputError, suggest
 from mfrec.model.export import EXPORTS
 from mfrec.model.file import read_model, write_model
 from mfrec.model.foldin import fold_in
-from mfrec.model.metrics import Metrics, measure_errors, measure_ranking, warn_of_overlap
+from mfrec.model.metrics import Metrics, measure_errors, measure_ranking, warn_if_worse_than_mean, warn_of_overlap
 from mfrec.model.weights import Weights
 from mfrec.runtime.files import PathLike, Paths
 
@@ -99,7 +100,12 @@ class Model:
         """
         run = Run(top=top, relevant=relevant)  # type: ignore[arg-type]
         store = open_store(ratings, Reading(), need_for(self._settings.loss))
-        metrics = measure_errors(self._weights, store, self._settings.objective)
+        metrics = self._measure(store.spelled_as(self._weights.ids), run)
+        warn_if_worse_than_mean(metrics)
+        return metrics
+
+    def _measure(self, store: Store, run: Run) -> Metrics:
+        metrics = measure_errors(self._weights, store, self._settings)
         warn_of_overlap(self._weights, store)
         if run.metric(self._settings) != "ndcg":
             return metrics
@@ -153,8 +159,11 @@ class Model:
         return lists[0] if _is_one(item) else lists
 
     def fold_in(self, ratings: Ratings | Paths) -> "Model":
-        """A new model that also serves the users in `ratings`. The items stay as they are, so nothing is trained."""
-        store = open_store(ratings, Reading(), need_for(self._settings.loss))
+        """A new model that also serves the users in `ratings`. The items stay as they are, so nothing is trained.
+
+        A file without a column of users has the ratings of one, whose id is "me".
+        """
+        store = open_store(ratings, Reading(), need_for(self._settings.loss), solo=True).spelled_as(self._weights.ids)
         return Model(fold_in(self._weights, self._settings, store), self._config, self._history)
 
     def export(self, path: PathLike, format: str) -> None:

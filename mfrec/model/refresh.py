@@ -42,7 +42,7 @@ def refresh(old: Weights, config: Config, ratings: Store) -> Weights:
 
 def _check_times(trend: Trend, times: np.ndarray) -> None:
     """Times far ahead would make all that the model knows of popularity decay, for good."""
-    if trend.timed and trend.now > 1e8 and (now := present(times)) > 1.5 * trend.now:
+    if trend.timed and (now := present(times)) > max(1.5 * trend.now, 1e8):
         raise InputError(
             f"These events have times such as {now:.0f}, decades after the model's {trend.now:.0f}. "
             "Are they in the same unit?"

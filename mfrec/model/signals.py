@@ -68,14 +68,19 @@ def present(times: np.ndarray) -> float:
     return float(last if last - nearly <= max(nearly - times.min(), abs(nearly) / 100) else nearly)
 
 
-def _ticks_per_second(now: float) -> float:
-    """Timestamps beyond the year 5000 must be in milliseconds, or in still smaller units."""
+def ticks_per_second(now: float) -> float:
+    """Timestamps beyond the year 5000 must be in milliseconds, or in still smaller units.
+
+    A spreadsheet counts days from 1900, and saves that number for a cell that has lost its date format.
+    """
+    if 25_569 <= now < 73_051:  # 1970 to 2099
+        return 1 / 86_400
     return 1000.0 ** max(0, math.ceil(math.log(max(abs(now), 1) / 1e11, 1000)))
 
 
 def half_life_in_ticks(text: str, now: float) -> float:
     length, in_seconds = parse_duration(text)
-    return length * (_ticks_per_second(now) if in_seconds else 1)
+    return length * (ticks_per_second(now) if in_seconds else 1)
 
 
 def half_life_of_newest(times: np.ndarray, share: float = USUAL_NEWEST_SHARE) -> str:
@@ -83,7 +88,7 @@ def half_life_of_newest(times: np.ndarray, share: float = USUAL_NEWEST_SHARE) ->
     now, times = present(times), _sample(times)
     ages = now - times[times < now]  # with dates alone, more than that share may be of the last day
     length = max(now - float(np.quantile(times, 1 - share)), float(ages.min()) if len(ages) else 1.0)
-    return f"{length / _ticks_per_second(now) / 86_400:.3g}d" if now > 1e8 else f"{length:.3g}"
+    return f"{length / ticks_per_second(now) / 86_400:.3g}d" if now > 1e8 else f"{length:.3g}"
 
 
 class Trend(NamedTuple):

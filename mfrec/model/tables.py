@@ -26,6 +26,7 @@ class Listing(NamedTuple):
 
 def prediction_tables(model: Model, pairs: Store) -> Iterator[pa.Table]:
     weights = model._weights
+    pairs = pairs.spelled_as(weights.ids)
     users, items = weights.indices(pairs)
     for batch in pairs.batches():
         user, item = users.take(batch.user), items.take(batch.item)

@@ -88,6 +88,10 @@ class Weights(NamedTuple):
     trend: Trend | None = None  # in a model of lists, and in any that was trained to be judged by its lists with times
     strength: Strength | None = None  # in a model of lists
 
+    @property
+    def ids(self) -> tuple[IdMap, IdMap]:
+        return self.users.ids, self.items.ids
+
     def indices(self, ratings: Store) -> tuple[np.ndarray, np.ndarray]:
         """Our index for each of these ratings' user indices, and item indices."""
         return self.users.ids.find(ratings.ids[0].names), self.items.ids.find(ratings.ids[1].names)

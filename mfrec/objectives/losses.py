@@ -33,9 +33,12 @@ class Loss:
     tries_penalties = False  # whether short runs on a sample choose the default penalty
 
     def scale(self, summary: Any, config: Any) -> Scale:
-        centred = config.standardize or config.biases
-        unit = summary.std if config.standardize and summary.std > 1e-30 else 1.0
-        return Scale(summary.mean if centred else 0.0, unit, summary.low, summary.high)
+        zero, unit = 0.0, summary.std if config.standardize and summary.std > 1e-30 else 1.0
+        if config.rescale and not config.standardize:
+            low, high = config.rescaled_range
+            unit = (summary.high - summary.low) / (high - low) or 1.0
+            zero = summary.low - low * unit
+        return Scale(summary.mean if config.centred else zero, unit, summary.low, summary.high)
 
     def penalties(self, counts: Any, config: Any) -> Any:
         """For an array of rows' rating counts: the penalty that is applied with each of a row's ratings."""
@@ -156,7 +159,7 @@ class Confidence(Ranking):
         "audience_factors": False,
     }
     settings = ("confidence", "damping", "half_life", "recency", "trend")
-    ignores = ("lr", "reg_count", "biases", "standardize", "order")
+    ignores = ("lr", "reg_count", "biases", "standardize", "rescale", "order")
     needs = {"audience_factors": (False,), "backend": ("cpu",), "precision": ("fp32",), "optimizer": ("rowwise",)}
 
     def penalties(self, counts: Any, config: Any) -> Any:

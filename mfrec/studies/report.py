@@ -14,6 +14,8 @@ from mfrec.studies.tables import by_variant, summary_table
 _COLUMNS = {
     "rmse": ("RMSE", 1, ".4f"),
     "rmse_std": ("± over seeds", 1, ".4f"),
+    "mean_rmse": ("Mean alone", 1, ".4f"),
+    "biases_rmse": ("Biases alone", 1, ".4f"),
     "mae": ("MAE", 1, ".4f"),
     "ndcg": ("NDCG@{top}", 1, ".4f"),
     "popular_ndcg": ("Popular", 1, ".4f"),

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from mfrec.config import YARDSTICKS
 from mfrec.data.disk.writers import write_tables
 from mfrec.studies.experiment import Result
 
@@ -30,7 +31,7 @@ def _measures(result: Result) -> dict[str, Any]:
 
 
 def _baselines(result: Result) -> dict[str, Any]:
-    return {f"{name}_ndcg": result.get("baselines", {}).get(name) for name in ("popular", "recent")}
+    return {f"{name}_{metric}": (result.get("baselines") or {}).get(name) for name, metric in YARDSTICKS.items()}
 
 
 def run_table(results: list[Result]) -> Table:

@@ -72,7 +72,9 @@ class Tuner:
         self._baselines_by_split: dict[Ratings, dict[str, Any]] = {}
 
     def _open(self, source: Ratings | Paths | None) -> Store | None:
-        return None if source is None else open_held_out(source, self.reading, self.asked.loss, self.asked.threads)
+        if source is None:
+            return None
+        return open_held_out(source, self.reading, self.asked.loss, self.asked.threads).spelled_as(self.store.ids)
 
     def _split(self, number: int) -> tuple[Ratings, Ratings]:
         if self.validation is None:
@@ -117,7 +119,7 @@ class Tuner:
                     stage(stages[record["epoch"]], scores[-1])
             if watched:
                 return min(scores) if self.asked.patience else scores[-1]
-            metrics = trainer.model().evaluate(split[1], self.run.top, relevant=self.run.relevant)
+            metrics = trainer.model()._measure(split[1]._store, self.run)
             self._baselines_by_split.setdefault(split[1], baselines_of(metrics))
             return -(metrics.ndcg or 0)
 
@@ -211,4 +213,4 @@ class Tuner:
         common = self.common | {"test": Ratings(self._test), "split": self.run.split}
         ours, usual = (run_to_end(Ratings(self.store), common | own) for own in (with_present_names(winner), {}))
         found = {self.metric: ours[self.metric], f"default_{self.metric}": usual[self.metric]}
-        return found | ({"baselines": ours["baselines"]} if "baselines" in ours else {})
+        return found | ({"baselines": ours["baselines"]} if ours["baselines"] else {})

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mfrec.backends.arrays import Array, Arrays
-from mfrec.backends.base import Backend, State
+from mfrec.backends.base import Backend, Job, State
 
 BIAS_DAMPING = 4  # a row's prior weighs as much as this many ratings
 
@@ -35,3 +35,16 @@ def initial_biases(
             rows.prior[:] = _trend(backend.arrays, counts[side], sums)
         biases = (sums + BIAS_DAMPING * rows.prior) / (counts[side] + BIAS_DAMPING)
         rows.bias[:] = biases if free is None else backend.arrays.xp.where(free[side], biases, rows.bias)
+
+
+def biases_alone(backend: Backend, job: Job, counts: tuple[Array, Array]) -> tuple[np.ndarray, np.ndarray]:
+    """Those of a model without factors, in the user's units and about the mean, whatever the job's scale."""
+    arrays, scale = backend.arrays, job.scale
+    offset, biases = (
+        (job.ratings.summary.mean - scale.mean) / scale.unit,
+        [arrays.zeros(len(n), arrays.xp.float32) for n in counts],
+    )
+    for side in (1, 0) * 2:
+        sums = backend.sums(side, -biases[1 - side][:, None] - offset, 1.0)[:, 0]
+        biases[side][:] = sums / (counts[side] + BIAS_DAMPING)
+    return arrays.to_numpy(biases[0]) * scale.unit, arrays.to_numpy(biases[1]) * scale.unit

@@ -40,11 +40,15 @@ def weighted_counts(backend: Backend, job: Job) -> tuple[np.ndarray, np.ndarray]
     return users[:, 0].astype(np.float64), items[:, 0].astype(np.float64)
 
 
+def device_counts(backend: Backend, job: Job) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """Plain and weighted. They are floats, because Torch would divide integers in float32 where NumPy takes float64."""
+    users, items = (backend.arrays.asarray(side, backend.arrays.xp.float64) for side in job.counts)
+    return (users, items), weighted_counts(backend, job) if job.weighted else (users, items)
+
+
 def initial_state(backend: Backend, job: Job, in_fp32: tuple[np.ndarray, np.ndarray]) -> State:
     arrays, xp, config = backend.arrays, backend.arrays.xp, job.config
-    # Floats, because Torch would divide integers in float32 where NumPy takes float64.
-    counts = arrays.asarray(job.counts[0], xp.float64), arrays.asarray(job.counts[1], xp.float64)
-    weighted = weighted_counts(backend, job) if job.weighted else counts
+    counts, weighted = device_counts(backend, job)
     audience = audience_factors(backend, job, weighted, start_passes(config)) if config.audience_factors else None
     users, items = (random_rows(arrays, counts[side], in_fp32[side], config, side) for side in (0, 1))
     if audience is not None:

@@ -142,7 +142,7 @@ class Loop:
         if not healthy:
             config = self.config
             remedies = [f"Lower --lr (now {config.lr:g})" if config.lr else "Raise --reg, or leave --damping on"]
-            remedies += [] if config.standardize else ["scale the ratings with --standardize"]
+            remedies += [] if config.standardize else ["scale the ratings with --standardize or --rescale 1,5"]
             remedies += [] if config.precision == "fp32" else ["use --precision fp32, as fp16 overflows above 65,504"]
             raise DivergenceError(f"Training diverged in epoch {epoch}. {', or '.join(remedies)}.")
 

@@ -14,19 +14,28 @@ from mfrec.config import Config, Ranking, Reading, Run, sort_settings
 from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.store import Store
 from mfrec.data.hold.weighting import uses_weights
+from mfrec.data.hold.wild import tamed
 from mfrec.data.ratings import Ratings, need_to_train, open_held_out, open_store
 from mfrec.errors import MfrecError
-from mfrec.model.metrics import Metrics, baselines_of, measure_ranking
+from mfrec.model.metrics import (
+    Metrics,
+    baselines_of,
+    measure_ranking,
+    rmse_of_biases,
+    rmse_of_mean,
+    warn_if_worse_than_mean,
+)
 from mfrec.model.model import Model
 from mfrec.model.weights import Weights
 from mfrec.runtime.files import Paths
 from mfrec.runtime.host import cpu_count, using_threads
 from mfrec.runtime.yamlfile import over_config
+from mfrec.training.biases import biases_alone
 from mfrec.training.checkpoint import Checkpoint, claim
 from mfrec.training.clock import Clock
 from mfrec.training.finish import to_weights, usual_trend
 from mfrec.training.goal import warn_of_idle_columns, with_goal
-from mfrec.training.initial import initial_state
+from mfrec.training.initial import device_counts, initial_state
 from mfrec.training.loop import Loop, Record, Start
 from mfrec.training.memory import check_fits
 from mfrec.training.pilot import resolve_for
@@ -69,6 +78,8 @@ class Trainer:
             check_fits(self._train, (quick_settings(self._train, asked) if asked.quick else asked))
             resuming = self._run.resume and os.path.exists(self._run.checkpoint)
             self._loop = self._resume(asked) if resuming else self._begin(asked)
+        with self._clock.phase("evaluate"):
+            self._baselines = self._simpler_models()
         self._model: Model | None = None
         self._status = _Status.READY
 
@@ -83,7 +94,8 @@ class Trainer:
     def _read_held_out(self, reading: Reading, threads: int) -> dict[str, Store]:
         sources = {"validation": self._run.validation, "test": self._run.test}
         given = {name: source for name, source in sources.items() if source is not None}
-        return {name: open_held_out(source, reading, self._asked.loss, threads) for name, source in given.items()}
+        opened = {name: open_held_out(source, reading, self._asked.loss, threads) for name, source in given.items()}
+        return {name: store.spelled_as(self._train.ids) for name, store in opened.items()}
 
     def _hold_out(self) -> None:
         run, seed = self._run, self._asked.seed
@@ -94,6 +106,19 @@ class Trainer:
             self._train, self._held["test"] = self._train.split(run.holdout, seed, self._split)
         if self._asked.patience and run.validation is None:
             self._train, self._held["validation"] = self._train.split(PATIENCE_SHARE, seed + 1, self._split)
+        self._untamed = self._train
+        if self._asked.objective.predicts_ratings:
+            self._train = tamed(self._train)
+
+    def _simpler_models(self) -> dict[str, float] | None:
+        """The test RMSE of the mean rating, and of biases that are fitted without factors."""
+        test, loop = self._held.get("test"), self._loop
+        if test is None or not loop.config.objective.predicts_ratings:
+            return None
+        biases = biases_alone(loop.backend, loop.job, device_counts(loop.backend, loop.job)[1])
+        users, items = (ours.find(theirs.names) for ours, theirs in zip(self._train.ids, test.ids, strict=True))
+        scale = loop.job.scale._replace(mean=self._train.summary.mean)
+        return {"mean": rmse_of_mean(test, scale.mean), "biases": rmse_of_biases(test, (users, items), biases, scale)}
 
     def _begin(self, asked: Config) -> Loop:
         return self._open_loop(resolve_for(self._train, asked, self._run), initial_state)
@@ -101,6 +126,8 @@ class Trainer:
     def _resume(self, asked: Config) -> Loop:
         path = self._run.checkpoint
         saved = Checkpoint.load(path)
+        if self._train is not self._untamed and saved.data.get("train") == self._untamed.fingerprint:
+            self._train = self._untamed  # the first release trained on wild values as they were
         config = saved.resumed_config(path, asked, self._fingerprints)
         loop = self._open_loop(config, functools.partial(saved.state_for, path))
         loop.go_on_from(saved.history, saved.policy, saved.states.get("best"))
@@ -196,14 +223,13 @@ class Trainer:
         loop, model = self._loop, self.model()
         with self._clock.phase("evaluate"), using_threads(self._threads):
             test = self._held.get("test")
-            metrics = (
-                Metrics() if test is None else model.evaluate(Ratings(test), self._run.top, relevant=self._run.relevant)
-            )
+            metrics = Metrics() if test is None else replace(model._measure(test, self._run), baselines=self._baselines)
+        warn_if_worse_than_mean(metrics)
         training = sum(record["seconds"] for record in loop.history)
         return {
             **metrics.to_dict(),
-            **({"baselines": baselines_of(metrics)} if metrics.top else {}),
-            "data": self._train.describe(),
+            "baselines": baselines_of(metrics) | (metrics.baselines or {}) or None,
+            "data": self._untamed.describe(),
             "seconds": self._clock.seconds(),
             "updates_per_second": len(self._train) * loop.epochs_done / training if training else None,
             "factor_bytes": loop.history[-1]["factor_bytes"] if loop.history else None,

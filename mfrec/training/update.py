@@ -48,7 +48,7 @@ class _Updater(Trainer):
         super().__init__(ratings, **_settings_for(old) | settings)
 
     def _read(self, ratings: Ratings | Paths, reading: Reading, threads: int) -> Store:
-        return in_memory(super()._read(ratings, reading, threads))
+        return in_memory(super()._read(ratings, reading, threads).spelled_as(weights_of(self._old).ids))
 
     def _begin(self, asked: Config) -> Loop:
         self._addition = addition = Addition(weights_of(self._old), self._train)
@@ -103,7 +103,9 @@ def update(model: Model | PathLike, ratings: Ratings | Paths, **settings: Any) -
         own, reading = sort_settings(given, Config, Reading)
         for key in given.keys() & {"epochs", "lr"}:
             raise InputError(f"A model of lists is updated without training, so it takes no --{key}.")
-        events = open_store(ratings, reading, need_for(config.loss), threads=own.threads)
+        events = open_store(ratings, reading, need_for(config.loss), threads=own.threads).spelled_as(
+            weights_of(model).ids
+        )
         return Model(refresh(weights_of(model), config, events), model.config, model.history)
     with finished(_Updater(model, ratings, given)) as updater:
         return updater.model()

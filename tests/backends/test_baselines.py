@@ -32,10 +32,10 @@ def mpt(p, q, rating):
 
 
 def in_fixed_point(p, q, rating, bits_for):
-    p, q = fixed(p, bits_for("p", p)), fixed(q, bits_for("q", q))
-    gradients = [(rating - p @ q) * other - REG * own for own, other in ((p, q), (q, p))]
-    bits = bits_for("gradient", gradients[0])
-    return [fixed(gradient, bits) for gradient in gradients]
+    error = rating - fixed(p, bits_for("p", p)) @ fixed(q, bits_for("q", q))
+    shared = np.concatenate([[error, -REG], p, q], dtype=f32)
+    (error, minus_reg), p, q = np.split(fixed(shared, bits_for("gradient", shared)), [2, 2 + len(p)])
+    return error * q + minus_reg * p, error * p + minus_reg * q
 
 
 def muppet(p, q, rating):

@@ -138,7 +138,7 @@ def test_timestamps_order_splits_and_repeats(write, times):
 
 def test_a_bad_date_matters_only_when_time_is_needed(write):
     ratings = mfrec.read_ratings(write("user,item,rating,date\na,x,1,2024-01-01\nb,x,2,01/02/2024\n"))
-    with pytest.raises(mfrec.InputError, match="line 3, field 4.*ISO date"):
+    with pytest.raises(mfrec.InputError, match="line 3, field 4.*--time-format"):
         ratings.split(0.5, by="time")
 
 

@@ -30,9 +30,10 @@ from mfrec.data.hold.record import DTYPES, REQUIRED, Columns
 from mfrec.data.hold.repeats import resolve_repeats
 from mfrec.data.hold.store import Origin
 from mfrec.data.read.batch import Batch, Numbering, joint_origin
+from mfrec.data.read.doubts import warn_of_values
 from mfrec.data.read.files import read_batches
-from mfrec.data.read.gather import check_contents, checked_rule
-from mfrec.data.read.roles import Need
+from mfrec.data.read.gather import check_ids, checked_rule
+from mfrec.data.read.roles import ColumnFinder, Need
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike, Paths, as_list, name_of, remove_leftovers, replacing
 from mfrec.runtime.host import cpu_count
@@ -51,7 +52,7 @@ class Spilled(NamedTuple):
 
 def _spill(batches: Iterable[Batch], path: Path, name: str) -> Spilled:
     """Number the ids, and write the ratings in the order of the files."""
-    numbering, counts, lowest = Numbering(cpu_count()), [np.zeros(0, np.int64)] * 2, np.inf
+    numbering, counts = Numbering(cpu_count()), [np.zeros(0, np.int64)] * 2
     batches = numbering.renumber(batches)
     first = next(batches, None) or Batch(Columns.empty(0), (pa.nulls(0), pa.nulls(0)), False, Origin())
     schema = pa.schema([(column, pa.from_numpy_dtype(DTYPES[column])) for column in first.columns.arrays()])
@@ -67,8 +68,7 @@ def _spill(batches: Iterable[Batch], path: Path, name: str) -> Spilled:
                 if len(counts[side]) < len(ids):
                     counts[side] = np.pad(counts[side], (0, len(ids) - len(counts[side])))
                 np.add.at(counts[side], rows, 1)
-            lowest = min(lowest, float(columns.value.min(initial=np.inf)))
-    check_contents((numbering.ids[0], numbering.ids[1]), lowest, name)
+    check_ids((numbering.ids[0], numbering.ids[1]), name)
     return Spilled((numbering.ids[0], numbering.ids[1]), (counts[0], counts[1]), schema, optional, origin)
 
 
@@ -142,7 +142,9 @@ def prepare(sources: Paths, folder: PathLike, reading: Reading, need: Need, band
     with replacing(folder) as target:
         target.mkdir()
         spill, parts = (target.with_name(f"{target.name}.{role}") for role in ("spill", "parts"))
-        spilled = _spill(read_batches(sources, reading, need, True, cpu_count()), spill, name_of(sources))
+        spilled = _spill(
+            read_batches(sources, ColumnFinder(reading, need, extras=True), cpu_count()), spill, name_of(sources)
+        )
         rule = checked_rule(reading, spilled.origin, spilled.optional)
         # A multiple of 4 can be shared evenly among the usual small numbers of workers.
         bands = bands or -(-fastest_bands(spilled.counts, _ROW_BYTES, _THREADS) // 4) * 4
@@ -155,4 +157,7 @@ def prepare(sources: Paths, folder: PathLike, reading: Reading, need: Need, band
         stored = DiskBlocks(sides, target, np.r_[0, np.cumsum(sizes)], spilled.optional)
         repeats = int(spilled.counts[0].sum() - sizes.sum())
         write_index(target, Prepared(spilled.ids, repeats, stored, spilled.optional, spilled.origin))
-    return open_prepared(folder)
+    prepared = open_prepared(folder)
+    if not prepared.origin.unrated:
+        warn_of_values(prepared, name_of(sources))
+    return prepared

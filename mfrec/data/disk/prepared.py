@@ -53,6 +53,7 @@ class DiskBlocks(Blocks):
         self.sides, self.starts, self.bands = sides, starts, len(sides[1])
         self.sizes = np.diff(starts).reshape(self.bands, self.bands)
         self.cuts: tuple[Cut, ...] = ()
+        self.bounds: tuple[float, float] | None = None  # that values are clipped to as they are read
         self.plan = Plan(self.bands, 0, 1, by_user=True)
         self._paths = {"ratings": folder / RATINGS} | {name: folder / OPTIONAL_FILES[name] for name in optional}
         self._stamps = {name: _stamp(path) for name, path in self._paths.items()}
@@ -97,6 +98,9 @@ class DiskBlocks(Blocks):
             if not sorting.within(block, len(self.sides[0][a]), len(self.sides[1][b])):
                 raise self._damage("ratings", "it holds an impossible rating")
             self._checked.add((a, b))
+        if self.bounds:
+            block = block.copy()
+            block["value"] = block["value"].clip(*self.bounds)
         if not self.plan.optional:
             return block
         packed = np.empty(len(block), packed_dtype(self.plan.optional))
@@ -148,6 +152,10 @@ class Prepared(Store):
 
     def in_bands(self, sides: tuple[Bands, Bands], threads: int) -> Blocks:
         return self._stored if sides is self._stored.sides else in_memory(self).in_bands(sides, threads)
+
+    def clipped(self, low: float, high: float) -> Store:
+        stored = self._stored.changed(bounds=(low, high))
+        return Prepared(self.ids, self.duplicates, stored, self.optional, self.origin)
 
     def split(self, share: float, seed: int, by: str) -> tuple[Store, Store]:
         if by != "random":

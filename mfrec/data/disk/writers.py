@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mfrec.data.read.values import NUMBER
+from mfrec.data.hold.escapes import escaped
+from mfrec.data.hold.ids import first_true
+from mfrec.errors import warn
 from mfrec.runtime.files import PathLike, replacing
 
 
@@ -22,10 +24,13 @@ def _field(column: pa.Array, sep: str) -> pa.Array:
     text = column.cast(pa.large_string()).fill_null("")
     if "string" not in str(column.type):
         return text
-    # A spreadsheet would run such text as a formula, unless it starts with an apostrophe.
-    escaped = pc.replace_substring_regex(text, r"^([=+\-@])", r"'\1")
-    text = pc.if_else(pc.match_substring_regex(text, NUMBER), text, escaped)
-    return pc.replace_substring_regex(pc.replace_substring(text, '"', '""'), f'(?s)^(.*[{sep}"\\r\\n].*)$', r'"\1"')
+    if first_true(pc.match_substring_regex(text, r"[\r\x00]")) is not None:
+        warn(
+            "Some text holds a carriage return or a zero byte, which CSV does not keep. Write a .parquet file instead."
+        )
+    # A spreadsheet may split on tabs or semicolons too, and would then find a formula in the middle of a field.
+    text = pc.replace_substring(escaped(text), '"', '""')
+    return pc.replace_substring_regex(text, rf'(?s)^(.*(?:[{sep}"\r\n\t]|;\s*[=+\-@]).*)$', r'"\1"')
 
 
 def write_csv(file: BinaryIO, tables: Iterable[pa.Table], sep: str = ",") -> None:

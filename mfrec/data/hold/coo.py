@@ -64,6 +64,9 @@ class Coo(Store):
     def select(self, rows: np.ndarray) -> "Coo":
         return replace(self, columns=self.columns[rows], layouts=None)
 
+    def clipped(self, low: float, high: float) -> "Coo":
+        return replace(self, columns=replace(self.columns, value=self.value.clip(low, high)), layouts=None)
+
     def restricted(self, users: np.ndarray, items: np.ndarray) -> "Coo":
         """Only the users and items that these masks pick, numbered anew."""
         return renumbered(self, self.columns[users.take(self.user) & items.take(self.item)], users, items)

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import uuid
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -33,8 +34,8 @@ class Coded(NamedTuple):
 
 def id_text(value: Any) -> str | None:
     """The text of one id, or None if the value cannot be an id."""
-    if isinstance(value, str):
-        return value
+    if isinstance(value, str | uuid.UUID):
+        return str(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return None
     return str(int(value)) if isinstance(value, numbers.Integral) or float(value).is_integer() else None  # type: ignore[call-overload]
@@ -68,8 +69,25 @@ def as_column(values: Any, role: str) -> pa.Array:
                 else id_text
             )
             values = pa.array([text(value) for value in values], pa.string())
-    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+    chunks = [*map(_plain, values.chunks)] if isinstance(values, pa.ChunkedArray) else [_plain(values)]
+    return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks or [pa.nulls(0)])
+
+
+def _plain(column: pa.Array) -> pa.Array:
+    """Without dictionaries and views, and with the 64-bit offsets that more than 2 GB of text need."""
+    if pa.types.is_dictionary(column.type):
+        return _plain(column.dictionary).take(column.indices)
+    if isinstance(column, pa.ExtensionArray):
+        return _uuid_texts(column.storage) if column.type.extension_name == "arrow.uuid" else _plain(column.storage)
+    if column.type in (pa.string(), pa.string_view()):
+        return column.cast(pa.large_string())
+    return column.cast(pa.large_binary()) if column.type in (pa.binary(), pa.binary_view()) else column
+
+
+def _uuid_texts(column: pa.Array) -> pa.Array:
+    coded = column.dictionary_encode()
+    texts = [str(uuid.UUID(bytes=value)) for value in coded.dictionary.to_pylist()]
+    return pa.array(texts, pa.large_string()).take(coded.indices)
 
 
 def first_true(mask: pa.Array) -> int | None:
@@ -111,6 +129,8 @@ def encode(values: Any, role: str) -> Coded:
     try:
         return Coded(to_numpy(coded.indices, np.int32), coded.dictionary.cast(pa.large_string()))
     except pa.ArrowException:
+        if {len(value) for value in coded.dictionary.to_pylist()} == {16}:  # UUIDs from a writer without that type
+            return Coded(to_numpy(coded.indices, np.int32), _uuid_texts(coded.dictionary))
         raise InputError(f"The {role} ids are bytes that are not UTF-8 text.") from None
 
 
@@ -141,6 +161,10 @@ class IdMap:
             return np.array([self._index.get(name, len(self)) for name in names.to_pylist()], np.int32)
         found = pc.index_in(names, value_set=self.names)
         return to_numpy(found.fill_null(to_arrow(np.array([len(self)], np.int32))[0]), np.int32)
+
+    def holds_any(self, text: bytes) -> bool:
+        """A quick test that spares a search through each id. It may also find the text across two of them."""
+        return text in self.tensors("")["_id_text"].tobytes()
 
     def lookup(self, values: Any, role: str) -> np.ndarray:
         coded = encode(values, role)

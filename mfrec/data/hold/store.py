@@ -1,5 +1,6 @@
 """What the rest of mfrec needs of a set of ratings, be it in memory or on disk."""
 
+import copy
 import functools
 import zlib
 from abc import ABC, abstractmethod
@@ -7,10 +8,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from mfrec.data.hold.escapes import first_lookalikes, respelled
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.record import Columns
-from mfrec.errors import InputError
+from mfrec.errors import InputError, warn
 
 if TYPE_CHECKING:
     from mfrec.data.hold.blocks import Bands, Blocks, Plan
@@ -25,6 +28,7 @@ class Origin(NamedTuple):
     why_no_times: str = "There is no timestamp column. Name it with --columns."
     why_no_weights: str = ""  # empty unless a column called "weight" could not be read
     event_weights: str = ""  # the --weights that its events were given
+    from_text: bool = False  # its ids come from delimited text, where a leading apostrophe may be an escape
 
 
 class Summary(NamedTuple):
@@ -78,6 +82,26 @@ class Store(ABC):
             mean += step * size / seen
             low, high = min(low, float(batch.value.min())), max(high, float(batch.value.max()))
         return Summary(counts, mean, (max(spread, 0) / seen) ** 0.5, low, high)
+
+    def spelled_as(self, known: tuple[IdMap, IdMap]) -> "Store":
+        """These ratings, with the ids that `known` has as it spells them. Warns of ids that nearly match."""
+        ids = (
+            (respelled(self.ids[0], known[0]), respelled(self.ids[1], known[1])) if self.origin.from_text else self.ids
+        )
+        for ours, theirs in zip(ids, known, strict=True):
+            if ours is not theirs and (unknown := np.flatnonzero(theirs.find(ours.names) == len(theirs))).size:
+                both = IdMap(pa.concat_arrays([theirs.names, ours.take(unknown).names]))
+                if (pair := first_lookalikes(both)) and pair[1] not in theirs.texts and pair[0] in theirs.texts:
+                    warn(f"The id {pair[1]!a} is unknown, but differs from {pair[0]!a} only in spaces or Unicode form.")
+        if ids == self.ids:
+            return self
+        other = copy.copy(self)
+        other.ids = ids
+        return other
+
+    @abstractmethod
+    def clipped(self, low: float, high: float) -> "Store":
+        """With each value limited to this range."""
 
     def need_times(self, purpose: str) -> None:
         if "time" not in self.optional:

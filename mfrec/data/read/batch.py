@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from mfrec.data.hold.ids import BadValue, Coded, IdMap, encode
+from mfrec.config import Reading
+from mfrec.data.hold.ids import BadValue, Coded, IdMap, as_column, encode, to_arrow
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Origin
 from mfrec.data.read.roles import HEADER_WEIGHT, ColumnFinder
-from mfrec.data.read.values import parse_events, parse_ratings, parse_times, parse_weights
+from mfrec.data.read.times import parse_times
+from mfrec.data.read.values import parse_events, parse_present_ratings, parse_ratings, parse_weights, rows_of
 from mfrec.errors import InputError
 from mfrec.runtime.threads import beside, parallel
+
+ME = "me"  # the id of the one user of a file that has no column for users
 
 
 class Batch(NamedTuple):
@@ -23,16 +27,18 @@ class Batch(NamedTuple):
     rated: bool  # its values come from a column, and are not just 1
     origin: Origin
     distinct: bool = False  # no name is there twice, as one may be once its padding is trimmed
+    dropped: int = 0  # rows whose ratings were --missing
+    doubts: tuple[str, ...] = ()  # to warn of; a thread that parses must not, as that would mix up their order
 
 
 def parse_batch(
     columns: Mapping[str, Any],
+    reading: Reading,
     where: Callable[[BadValue], str] | None = None,
-    events: Mapping[str, float] | None = None,
     ids: Callable[[Any, str], Coded] = encode,
     threads: int = 1,
 ) -> Batch:
-    """Convert columns, keyed by role. `where` gives a bad value's place in its file, and `events` their weights.
+    """Convert columns, keyed by role. `where` gives a bad value's place in its file. Without users, all are ME's.
 
     Times, and weights that nobody named, may never be used. So if they cannot be read, that is only noted.
     """
@@ -42,21 +48,30 @@ def parse_batch(
             return f"{where(error)}: the {error.role.removeprefix('header ')} {error.problem}."
         return str(error)
 
+    rows, events, given = None, reading.event_weights(), len(columns["item"])
     try:
-        items = beside(lambda: ids(columns["item"], "item"), threads)
-        user, item = ids(columns["user"], "user"), items()
-        value = parse_ratings(columns["rating"]) if "rating" in columns else np.ones(len(user.codes), np.float32)
-        weights = [parse_weights(columns["weight"], "weight")] if "weight" in columns else []
-        weights += [parse_events(columns["event"], events)] if events else []
+        if reading.missing and "rating" in columns:
+            rows, value = parse_present_ratings(columns["rating"], [own.strip() for own in reading.missing.split(",")])
+            columns = {role: as_column(own, role).take(to_arrow(rows)) for role, own in columns.items()}
+        with rows_of(rows):
+            items = beside(lambda: ids(columns["item"], "item"), threads)
+            user = ids(columns["user"], "user") if "user" in columns else _only_me(len(columns["item"]))
+            item = items()
+            if rows is None:
+                value = parse_ratings(columns["rating"]) if "rating" in columns else np.ones(given, np.float32)
+            weights = [parse_weights(columns["weight"], "weight")] if "weight" in columns else []
+            weights += [parse_events(columns["event"], events)] if events and "event" in columns else []
     except InputError as error:
         raise InputError(explain(error)) from None
-    origin, time = Origin(), None
+    origin, time = Origin(from_text=ids is not encode), None
     try:
-        time = parse_times(columns["timestamp"]) if "timestamp" in columns else None
+        with rows_of(rows):
+            time = parse_times(columns["timestamp"], reading.time_format) if "timestamp" in columns else None
     except InputError as error:
         origin = origin._replace(why_no_times=explain(error))
     try:
-        weights += [parse_weights(columns[HEADER_WEIGHT], HEADER_WEIGHT)] if HEADER_WEIGHT in columns else []
+        with rows_of(rows):
+            weights += [parse_weights(columns[HEADER_WEIGHT], HEADER_WEIGHT)] if HEADER_WEIGHT in columns else []
     except InputError as error:
         origin = origin._replace(why_no_weights=explain(error))
     weight = functools.reduce(np.multiply, weights) if weights else None
@@ -66,7 +81,12 @@ def parse_batch(
         "rating" in columns,
         origin,
         ids is encode,
+        given - len(value),
     )
+
+
+def _only_me(rows: int) -> Coded:
+    return Coded(np.zeros(rows, np.int32), pa.array([ME], pa.large_string()))
 
 
 def with_origin(batch: Batch, finder: ColumnFinder) -> Batch:

@@ -1,28 +1,41 @@
 """Files with one item a line: titles, candidates, exclusions."""
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
 
-from mfrec.data.read.layout import SEPARATORS, normalize, records
+import pyarrow as pa
+
+from mfrec.data.hold.escapes import first_bare, respelled, unescaped
+from mfrec.data.hold.ids import IdMap
+from mfrec.data.read.layout import SEPARATORS
+from mfrec.data.read.lines import Record, Shape, normalize, records
 from mfrec.data.read.roles import find_column
 from mfrec.data.read.text import read_chunks
 from mfrec.errors import InputError
 
 
-def read_catalog(path: str, encoding: str, titled: bool) -> dict[str, str]:
-    """Item id -> title, from the first two columns or those that a header names. Unless `titled`, one will do."""
+def read_catalog(path: str, encoding: str, titled: bool, known: IdMap) -> dict[str, str]:
+    """Item id -> title, from the first two columns or those that a header names. Unless `titled`, one will do.
+
+    The ids are spelled as `known` has them.
+    """
     try:
         with open(path, "rb") as file:
             text = "".join(chunk.text for chunk in read_chunks(file, path, encoding))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
+    def rows_of(text: str, sep: str) -> Iterator[Record]:
+        text, delimiter = normalize(text, sep)
+        return records(text, Shape(delimiter))
+
     def splits(sep: str) -> bool:
-        widths = Counter(len(row.fields) > 1 for row in islice(records(*normalize(text[:100_000], sep)), 50))
+        widths = Counter(len(row.fields) > 1 for row in islice(rows_of(text[:100_000], sep), 50))
         return widths[True] > 4 * widths[False]
 
     sep = next((sep for sep in SEPARATORS if sep != " " and splits(sep)), "\t")
-    rows = list(records(*normalize(text, sep), strict=sep in ",;"))
+    rows = list(rows_of(text, sep))
     header = rows[0].fields if rows else []
     item, title = find_column(header, "item"), find_column(header, "title")
     if titled and title is None and find_column(header, "user") is not None:
@@ -36,4 +49,7 @@ def read_catalog(path: str, encoding: str, titled: bool) -> dict[str, str]:
             raise InputError(
                 f"{path}, line {line + 1}: expected an item id{' and its title' * titled}; check any quotes."
             )
-    return {fields[item]: fields[title] for _, fields in rows}
+    found = {fields[item]: fields[title] for _, fields in rows}
+    names = pa.array(list(found), pa.large_string())
+    ids = respelled(IdMap(names if first_bare(names) else unescaped(names)), known)
+    return dict(zip(ids.names.to_pylist(), found.values(), strict=True))

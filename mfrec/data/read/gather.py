@@ -4,23 +4,18 @@ from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from mfrec.config import Reading
 from mfrec.data.hold.coo import Coo
-from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap, first_true
+from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap
 from mfrec.data.hold.record import OPTIONAL, Columns
 from mfrec.data.hold.repeats import resolve_repeats
 from mfrec.data.hold.store import Origin
 from mfrec.data.read.batch import Batch, Numbering, joint_origin
-from mfrec.errors import InputError, warn
+from mfrec.data.read.doubts import warn_of_ids, warn_of_values
+from mfrec.errors import InputError
 from mfrec.runtime.host import check_memory
 from mfrec.runtime.threads import beside
-
-_SPOILT_IDS = [
-    (b"E+", r"^\d([.,]\d+)?E\+\d+$", "looks rounded by a spreadsheet, so that ids may have merged"),
-    (b".0", r"^\d+\.0$", "looks like a whole number saved as a float. An id is its text: 1.0 and 1 are two ids"),
-]
 
 
 def gather(batches: Iterable[Batch], reading: Reading | None, threads: int, source: str) -> Coo:
@@ -29,8 +24,9 @@ def gather(batches: Iterable[Batch], reading: Reading | None, threads: int, sour
     An optional column is kept only if every batch has it.
     """
     arrays, numbering, origin = Columns.empty(0, OPTIONAL).arrays(), Numbering(threads), None
+    rated = False
     for batch in numbering.renumber(batches):
-        origin = joint_origin(origin, batch)
+        origin, rated = joint_origin(origin, batch), rated or batch.rated
         arrays = {name: column for name, column in arrays.items() if name in batch.columns.arrays()}
         start = len(arrays["value"])
         size = start + len(batch.columns)
@@ -44,9 +40,14 @@ def gather(batches: Iterable[Batch], reading: Reading | None, threads: int, sour
                 arrays[name] = np.require(getattr(batch.columns, name), column.dtype, ["C", "W", "O"])
     pa.default_memory_pool().release_unused()
     ids, columns = (numbering.ids[0], numbering.ids[1]), Columns(**arrays)
-    check_contents(ids, float(columns.value.min(initial=np.inf)), source)
+    check_ids(ids, source)
     whole = Coo(columns, ids, 0, origin or Origin())
-    return _without_repeats(whole, checked_rule(reading, whole.origin, columns.optional), threads) if reading else whole
+    if reading is None:
+        return whole
+    ratings = _without_repeats(whole, checked_rule(reading, whole.origin, columns.optional), threads)
+    if rated:
+        warn_of_values(ratings, source)
+    return ratings
 
 
 def _without_repeats(whole: Coo, rule: str, threads: int) -> Coo:
@@ -65,15 +66,8 @@ def checked_rule(reading: Reading, origin: Origin, optional: tuple[str, ...]) ->
     return reading.duplicates or ("sum" if origin.unrated or origin.event_weights else "last")
 
 
-def check_contents(ids: tuple[IdMap, IdMap], lowest: float, source: str) -> None:
-    """Refuse an empty set, and warn of one that looks misread."""
+def check_ids(ids: tuple[IdMap, IdMap], source: str) -> None:
+    """Refuse an empty set, and warn of ids that look misread."""
     if not len(ids[0]):
         raise InputError(f"There are no ratings in {source}.")
-    if lowest > 1e8:
-        advice = "Choose the right column with --columns."
-        warn(f"The ratings in {source} look like timestamps (the least is {lowest:.0f}). {advice}")
-    for side in ids:
-        text = side.tensors("")["_id_text"].tobytes()
-        for hint, pattern, problem in _SPOILT_IDS:
-            if hint in text and (row := first_true(pc.match_substring_regex(side.names, pattern))) is not None:
-                warn(f"The id '{side.names[row]}' in {source} {problem}.")
+    warn_of_ids(ids, source)

@@ -1,25 +1,32 @@
 """Deciding the layout of delimited text from its first lines."""
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from mfrec.config import Reading
+from mfrec.data.hold.escapes import first_bare
+from mfrec.data.read.headers import (
+    count_titles,
+    has_row_names,
+    header_at,
+    is_other_header,
+    is_placeholders,
+    skip_titles,
+)
+from mfrec.data.read.lines import Record, Shape, is_number, normalize, records
+from mfrec.data.read.lookalikes import AS_LIBFM, as_table, heads_a_table, lookalike
 from mfrec.data.read.roles import ColumnFinder, Need, Roles
-from mfrec.data.read.text import MAX_LINE, Chunk
+from mfrec.data.read.text import CHUNK, Chunk
 from mfrec.errors import InputError, warn
 
 SEPARATORS = ("::", "\t", ";", "|", ",", " ")  # ties go to the first: the later ones also occur inside fields
 MAX_BARE_COLUMNS = 20
 _SAMPLE_ROWS = 50
-_STAND_IN = "\x01"
-_NUMBER = re.compile(r"[+\-\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
-_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d|[1-9]\d{8,}")  # an ISO date, or a number that is too large for a count
-
-csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE))
+_TIMESTAMP = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d|[1-9]\d{8,}")  # a date, or a number that is too large for a count
 
 
 class Layout(NamedTuple):
@@ -27,40 +34,11 @@ class Layout(NamedTuple):
     width: int
     roles: Roles
     start: int = 1  # the number of the first line of data
+    escapes: bool = False  # an apostrophe before an id may be mfrec's own
+    lookalike: str = ""  # what else the file may be. It is a warning if the file can be read, and else ends the error.
 
 
-class Record(NamedTuple):
-    line: int  # counted from the start of the chunk
-    fields: list[str]
-
-
-def normalize(text: str, sep: str) -> tuple[str, str]:
-    """The same lines with one character between fields, and that character."""
-    if len(sep) > 1:
-        return text.replace(sep, _STAND_IN), _STAND_IN
-    if sep == " " and (text.startswith(" ") or any(gap in text for gap in ("  ", "\t", " \n", "\n "))):
-        text = re.sub(r"[ \t]{2,}|\t", " ", text).replace(" \n", "\n").replace("\n ", "\n").removeprefix(" ")
-    return text, sep
-
-
-def records(text: str, delimiter: str, strict: bool = False) -> Iterator[Record]:
-    """The rows that are not blank, with their lines. Slow: for the first lines, and to explain an error."""
-    reader = csv.reader((line + "\n" for line in text.split("\n")), delimiter=delimiter, strict=strict)
-    line = 0
-    try:
-        for fields in reader:
-            if any(field.strip() for field in fields):
-                yield Record(line, [field.strip() for field in fields])
-            line = reader.line_num
-    except csv.Error:
-        yield Record(line, [])  # a quote that is never closed
-
-
-def _is_number(field: str) -> bool:
-    return bool(_NUMBER.fullmatch(field.strip('"')))
-
-
-def _separators(option: str | None, first_line: str) -> tuple[str, ...]:
+def separators(option: str | None, first_line: str) -> tuple[str, ...]:
     if option:
         sep = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}.get(option, option)
         if set(sep) & set('"\r\n\0') or not sep.isascii():
@@ -70,87 +48,146 @@ def _separators(option: str | None, first_line: str) -> tuple[str, ...]:
     return (hint[1],) if hint else SEPARATORS
 
 
-def _header_at(rows: list[Record], columns: ColumnFinder) -> int | None:
-    """Only titles may stand above a header, and a row with a number among three fields is no title."""
-    for n, row in enumerate(rows):
-        if columns.is_header(row.fields) and not any(map(_is_number, row.fields[2:3])):
-            following = next((other for other in rows[n + 1 : n + 3] if columns.is_header(other.fields)), None)
-            if following is None:  # else this is a title, such as "user, item and rating"
-                return n
-        elif len(row.fields) > 2 and _is_number(row.fields[2]):
-            break
-    return None
+def head_of(chunk: Chunk) -> str:
+    return "\n".join(chunk.text.split("\n", 20 * _SAMPLE_ROWS)[:-1]) + "\n"
 
 
-def find_layout(chunk: Chunk, sep_option: str | None, columns: ColumnFinder) -> Layout:
-    head = "\n".join(chunk.text.split("\n", 20 * _SAMPLE_ROWS)[:-1]) + "\n"
+def sample(head: str, sep: str) -> list[Record]:
+    text, delimiter = normalize(re.sub(r"(?m)^[#%]+ ", "#", head), sep)
+    return list(islice(records(text, Shape(delimiter)), _SAMPLE_ROWS))
+
+
+def _best_separator(head: str, columns: ColumnFinder) -> str:
     rating_at = columns.positions.get("rating", 2)
 
-    def sample(sep: str) -> list[Record]:
-        text, delimiter = normalize(re.sub(r"(?m)^[#%]+ ", "#", head), sep)
-        return list(islice(records(text, delimiter), _SAMPLE_ROWS))
-
     def merit(sep: str) -> tuple[float, ...]:
-        rows = sample(sep)
-        header = _header_at(rows, columns)
+        rows = sample(head, sep)
+        header = header_at(rows, columns)
         data = [row.fields for row in rows[0 if header is None else header + 1 :]] or [["0"] * (rating_at + 2)]
         split = sum(len(fields) > 1 for fields in data) / len(data)
-        rated = sum(any(map(_is_number, fields[rating_at : rating_at + 1])) for fields in data) / len(data)
+        rated = sum(any(map(is_number, fields[rating_at : rating_at + 1])) for fields in data) / len(data)
         # Spaces also occur in ids, so that they split the rows shows nothing unless a rating comes of it.
         return header is not None and split >= 0.5, rated if sep == " " else split, rated, split
 
-    sep = max(_separators(sep_option, head.partition("\n")[0]), key=merit)
-    rows = sample(sep)
-    if not rows:
+    return max(separators(columns.reading.sep, head.partition("\n")[0]), key=merit)
+
+
+def find_layout(chunk: Chunk, columns: ColumnFinder) -> Layout:
+    sep = _best_separator(head := head_of(chunk), columns)
+    if not (rows := sample(head, sep)):
         raise InputError(f"{chunk.name} holds no ratings.")
-    header = _header_at(rows, columns)
-    titles = _count_titles(rows) if header is None else header
-    if skipped := [row for row in rows[:titles] if not "".join(row.fields).startswith("sep=")]:
-        text = " ".join(skipped[0].fields).strip()
-        warn(f"{chunk.where(skipped[0].line)}: skipped {len(skipped)} title line(s), starting with {text!r:.60}.")
-    first, data = rows[titles], rows[titles + (header is not None) :]
-    where = chunk.where(first.line)
-    width = Counter(len(row.fields) for row in data or [first]).most_common(1)[0][0]
-    if header is None:
-        width = max(width, len(first.fields)) if width < 3 else width
-        return Layout(sep, width, _bare_roles(data, width, columns, where), chunk.line + first.line)
-    roles = columns.in_header(first.fields, where)
+    header = header_at(rows, columns)
+    rows = skip_titles(chunk, rows, count_titles(rows) if header is None else header)
+    layout = (_without_names if header is None else _with_header)(chunk, sep, rows, columns)
+    text, delimiter = normalize(head.split("\n", layout.start - chunk.line)[-1], sep)
+    shape = Shape(delimiter, layout.width, layout.roles.get("rating"))
+    ids = [layout.roles[role] for role in ("user", "item") if role in layout.roles]
+    found = [fields[n] for _, fields in records(text, shape, strip=False) for n in ids if n < len(fields)]
+    return layout._replace(escapes="'" not in head or not first_bare(pa.array(found, pa.large_string())))
+
+
+def _usual_width(rows: list[Record]) -> int:
+    return Counter(len(row.fields) for row in rows).most_common(1)[0][0]
+
+
+def _line_after(chunk: Chunk, row: Record) -> int:
+    return chunk.line + row.line + 1 + "".join(row.fields).count("\n")
+
+
+def _with_header(chunk: Chunk, sep: str, rows: list[Record], columns: ColumnFinder) -> Layout:
+    first, data, where = rows[0], rows[1:], chunk.where(rows[0].line)
+    names, width = [""] * has_row_names(first, data, sep) + first.fields, _usual_width(data or rows)
+    try:
+        roles = columns.in_header(names, where)
+    except InputError as error:
+        table = heads_a_table(names, [row.fields for row in data])
+        raise InputError(f"{error} {as_table('', len(names) - 1)}" if table else str(error)) from None
     usual = ColumnFinder(Reading(), columns.need)
-    if columns.positions and usual.is_header(first.fields) and usual.disagrees(first.fields, roles):
+    if columns.positions and usual.is_header(names) and usual.disagrees(names, roles):
         warn(f"{where}: --columns goes by position, and the header ({', '.join(first.fields)}) says otherwise.")
+    if columns.need is Need.ANY and "rating" not in roles and not columns.reading.columns:
+        _point_out_ratings(names, roles, data, where)
     # Rows may differ from the header only by empty fields at the end.
-    if width <= max(roles.values()) or any(any(row.fields[min(width, len(first.fields)) :]) for row in [first, *data]):
-        width = len(first.fields)
-    return Layout(sep, width, roles, chunk.line + first.line + 1 + "".join(first.fields).count("\n"))
+    if width <= max(roles.values()) or any(
+        any(own[min(width, len(names)) :]) for own in [names, *(row.fields for row in data)]
+    ):
+        width = len(names)
+    unrated = (
+        "rating" not in roles and len(names) > 3 and not columns.reading.columns and columns.need is not Need.PAIRS
+    )
+    hint = lookalike([row.fields for row in data], "") if unrated and columns.reading.format == "auto" else ""
+    return Layout(sep, width, roles, _line_after(chunk, first), lookalike=hint if "--format table" in hint else "")
 
 
-def _count_titles(rows: list[Record]) -> int:
-    """Without a header, a title is a comment, or a single field that is no number."""
-    for n, row in enumerate(rows):
-        filled = [field for field in row.fields if field]
-        comment = filled and filled[0][0] in "#%" and not any(map(_is_number, filled[2:3]))
-        if not comment and (len(filled) != 1 or _is_number(filled[0])):
-            return n
-    return 0
+def _point_out_ratings(names: list[str], roles: Roles, data: list[Record], where: str) -> None:
+    for n, name in enumerate(names):
+        values = {"".join(row.fields[n : n + 1]) for row in data}
+        small = all(is_number(value) and len(re.split("[.,]", value.lstrip("-"))[0]) < 3 for value in values)
+        if (
+            n not in roles.values()
+            and name
+            and small
+            and 1 < len(values) < len(data)
+            and not name.lower().endswith("id")
+        ):
+            warn(f"{where}: the column '{name}' is ignored. If it holds the ratings, give --columns rating={name}.")
+            return
 
 
-def _bare_roles(rows: list[Record], width: int, columns: ColumnFinder, where: str) -> Roles:
+def _without_names(chunk: Chunk, sep: str, rows: list[Record], columns: ColumnFinder) -> Layout:
+    """There is no header with names that we know, so roles go by position."""
+    first, where = rows[0], chunk.where(rows[0].line)
+    names = [""] * has_row_names(first, rows[1:], sep) + first.fields
+    indexed = names[0] in ("", "Unnamed: 0") and any(row.fields[0] for row in rows[1:])
+    unnamed = len(rows) > 1 and is_placeholders(names[indexed:]) and (indexed or not names[0].isdigit())
+    unnamed = unnamed and (indexed or any(not re.fullmatch(r"[VXvx]\d+", row.fields[0]) for row in rows[1:]))
+    data = [row.fields for row in rows[1:]]
+    lines = len(rows) if len(rows) < _SAMPLE_ROWS else chunk.text.count("\n") - first.line
+    if not columns.reading.columns and heads_a_table(names, data) and not (unnamed and len(names) < 6):
+        users = f"{lines - 1:,} " if len(chunk.text) < CHUNK else ""
+        raise InputError(f"{where}: this is not one rating a line. {as_table(users, len(names) - 1)}")
+    skipped = unnamed or is_other_header(names, data, sep, columns, where)
+    rows = rows[skipped:]
+    width = _usual_width(rows)
+    width = max(width, len(rows[0].fields)) if width < 3 else width
+    margin = int(skipped and indexed)
+    asked = columns.reading.columns or columns.reading.format != "auto"
+    users = f"{lines - skipped:,} " if len(chunk.text) < CHUNK else ""
+    hint = "" if asked else lookalike([row.fields[margin:] for row in rows], users)
+    if hint == AS_LIBFM:
+        raise InputError(f"{where}: this is not a user, an item and a rating. {hint}")
+    try:
+        roles = _bare_roles(rows, width, margin, columns, where)
+    except InputError as error:
+        raise InputError(f"{error} {hint}".rstrip()) from None
+    return Layout(sep, width, roles, _line_after(chunk, first) if skipped else chunk.line + first.line, lookalike=hint)
+
+
+def _bare_roles(rows: list[Record], width: int, margin: int, columns: ColumnFinder, where: str) -> Roles:
+    """`margin` counts columns of row names."""
+    filled = [n for n in range(margin, width) if any(n < len(row.fields) and row.fields[n] for row in rows)]
     if columns.positions or columns.names:
-        return columns.by_position(width, where)
-    filled = [n for n in range(width) if any(n < len(row.fields) and row.fields[n] for row in rows)]
+        # Unless --columns counts them itself, it starts after the empty columns too.
+        margin = filled[0] if min(columns.positions.values(), default=1) == 0 and filled else 0
+        return {role: n + margin for role, n in columns.by_position(width - margin, where).items()}
     if len(filled) > MAX_BARE_COLUMNS:
         raise InputError(
             f"{where}: {width} columns and no header is a matrix, not triplets. "
-            "Write one user, item and rating a line, or choose the columns with --columns."
+            "Read it with --format table or --format lists, or choose the columns with --columns."
         )
-    margin = filled[0] if len(filled) >= len(columns.need.roles) else 0  # a sheet that starts in column B
+    margin = filled[0] if len(filled) >= len(columns.need.roles) else margin  # a sheet that starts in column B
     roles = {role: n + margin for role, n in columns.by_position(width - margin, where).items()}
-    third = ["".join(row.fields[margin + 2 :][:1]) for row in rows]
-    if "rating" not in roles or columns.need not in (Need.EVENTS, Need.LISTS):
+    if "rating" not in roles or columns.need is Need.RATINGS:
         return roles
+    third = ["".join(row.fields[margin + 2 :][:1]) for row in rows]
     pair = {role: roles[role] for role in ("user", "item")}
-    if columns.need is Need.LISTS and all(map(_TIMESTAMP.match, third)):
+    if all(map(_TIMESTAMP.match, third)) and (columns.need is Need.LISTS or not any(map(is_number, third))):
         return pair | {"timestamp": roles["rating"]}
-    if not any(map(_is_number, third)):  # such as the names of events, which count alike without --weights
-        return pair | ({"timestamp": roles["timestamp"]} if "timestamp" in roles else {})
-    return roles
+    if any(map(is_number, third)) or (columns.need is Need.ANY and (len(set(third)) == len(third) or len(third) < 3)):
+        return roles
+    if columns.need is Need.ANY and any(third):
+        warn(
+            f"{where}: field {margin + 3} has words such as {max(third)!r:.40}, and no ratings. All count alike "
+            "without --weights."
+        )
+    return pair | ({"timestamp": roles["timestamp"]} if "timestamp" in roles else {})

@@ -2,8 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
+from typing import NamedTuple
 
+from mfrec.data.hold.ids import IdMap
+from mfrec.data.read.batch import Batch
 from mfrec.data.read.layout import Layout
 from mfrec.data.read.roles import Need
 from mfrec.data.read.text import Chunk
@@ -55,18 +59,40 @@ def read_blocks(chunks: Iterator[Chunk], form: str, need: Need) -> tuple[Iterato
     return chain([first], chunks), Layout(sep, width, positions)
 
 
-def matrix_market(chunk: Chunk, need: Need) -> tuple[Layout, int]:
-    """The layout, and the number of entries that the file declares."""
+class Market(NamedTuple):
+    layout: Layout
+    entries: int  # that the file declares
+    mirror: int  # what an entry off the diagonal is multiplied by to give the one opposite; 0 if that is listed too
+
+    def completed(self, batches: Iterator[Batch], name: str) -> Iterator[Batch]:
+        rows = 0
+        for batch in batches:
+            rows += len(batch.columns) + batch.dropped
+            yield batch
+            if self.mirror:
+                columns, (users, items) = batch.columns, batch.names
+                other = columns[IdMap(items).find(users)[columns.user] != columns.item]
+                mirrored = replace(other, user=other.item, item=other.user, value=self.mirror * other.value)
+                yield batch._replace(columns=mirrored, names=(items, users))
+        if rows != self.entries:
+            amount = "fewer" if rows < self.entries else "more"
+            raise InputError(f"{name} has {amount} entries ({rows}) than declared ({self.entries}).")
+
+
+def matrix_market(chunk: Chunk, need: Need) -> Market:
     head = re.match(
-        r"\s*%%MatrixMarket\s+matrix\s+coordinate\s+(real|double|integer|pattern)\s+general\s*\n"
-        r"(?:%.*\n|\s*\n)*\s*\d+\s+\d+\s+(\d+)[ \t]*\n",
+        r"\s*%%MatrixMarket\s+matrix\s+coordinate\s+(real|double|integer|unsigned-integer|pattern)\s+"
+        r"(general|symmetric|skew-symmetric)\s*\n(?:%.*\n|\s*\n)*\s*\d+\s+\d+\s+(\d+)[ \t]*\n",
         chunk.text,
         re.IGNORECASE,
     )
     if not head:
-        raise InputError(f"{chunk.name}: a Matrix Market file must be 'matrix coordinate real general', with its size.")
+        raise InputError(
+            f"{chunk.name}: a Matrix Market file must be a 'matrix coordinate' of real numbers, with its size."
+        )
     rated = head[1].lower() != "pattern"
     if not rated and need is Need.RATINGS:
         raise InputError(f"{chunk.name} is a pattern, with no ratings. That needs a model of lists (--goal lists).")
     roles = {"user": 0, "item": 1} | ({"rating": 2} if rated else {})
-    return Layout(" ", len(roles), roles, 1 + head[0].count("\n")), int(head[2])
+    mirror = {"general": 0, "symmetric": 1, "skew-symmetric": -1}[head[2].lower()]
+    return Market(Layout(" ", len(roles), roles, chunk.line + head[0].count("\n")), int(head[3]), mirror)

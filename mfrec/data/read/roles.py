@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from enum import Enum
 
 from mfrec.config import Reading
-from mfrec.errors import InputError
+from mfrec.errors import InputError, warn
 
 ROLES = ("user", "item", "rating", "timestamp", "weight", "event")
 # A column that is taken for the weights by its header alone. Only lists use it, and it may well be something else.
@@ -45,11 +45,12 @@ _USERS = (
 )
 # Header names for each role. Where a file has several, the earlier set wins: movie_id over title.
 _NAMES = {
-    "user": [*_id_names(_USERS, "uid"), {"u"}],
+    "user": [*_id_names(_USERS, "uid"), {"u"}, *_id_names("critic taster session", "cookieid deviceid")],
     "item": [
         *_id_names(_ITEMS, "iid asin isbn sku stockcode"),
         *_id_names("artist album work", "isbn13 isbn10 parentasin imdbid"),
         {"title", "i"},
+        *_id_names("page venue poi offer", "url const"),
     ],
     "rating": [
         {"rating", "ratings"},
@@ -73,6 +74,10 @@ _NAMES = {
 }  # fmt: skip
 
 
+# A column with "rating" in its name holds the ratings, unless it also has one of these.
+_NO_RATING = "avg|average|mean|num|count|total|date|time|id$|^operating"
+
+
 @functools.lru_cache(1024)
 def _plain(name: str) -> str:
     """Without letter case, spacing, punctuation, a unit in brackets or a type such as ':token'."""
@@ -81,7 +86,19 @@ def _plain(name: str) -> str:
 
 def _candidates(header: Sequence[str], role: str) -> list[int]:
     names = [_plain(name) for name in header]
-    return next((hits for rank in _NAMES[role] if (hits := [n for n, name in enumerate(names) if name in rank])), [])
+    hits = next((hits for rank in _NAMES[role] if (hits := [n for n, name in enumerate(names) if name in rank])), [])
+    if hits or role != "rating":
+        return hits
+    hits = [n for n, name in enumerate(names) if re.search("rating|stars", name) and not re.search(_NO_RATING, name)]
+    return hits if len(hits) == 1 else []
+
+
+def _names_id(name: str) -> bool:
+    return _plain(name) in _NAMES["user"][0] | _NAMES["item"][0]
+
+
+def is_known_name(name: str) -> bool:
+    return any(_candidates([name], role) for role in _NAMES)
 
 
 def find_column(header: Sequence[str], role: str) -> int | None:
@@ -92,9 +109,11 @@ class ColumnFinder:
     """The `columns` option, and the usual header names where it is silent.
 
     `extras` asks for the times, and for weights that only a header names, even if the need does not.
+    With `solo` a file may be one person's, and so have no column for the user.
     """
 
-    def __init__(self, reading: Reading, need: Need, extras: bool = False) -> None:
+    def __init__(self, reading: Reading, need: Need, extras: bool = False, solo: bool = False) -> None:
+        self.reading, self.solo, self.required = reading, solo, need.roles[solo:]
         self.need, self.events, self._extras = need, reading.event_weights(), extras
         self.events_as_given = reading.weights or ""
         self.positions: Roles = {}
@@ -103,7 +122,8 @@ class ColumnFinder:
         roles = [{"time": "timestamp"}.get(word.lower(), word.lower()) for word in words]
         if all(role in (*ROLES, "_", "-", "") for role in roles):
             self.positions = {self._stand_in(role, roles): n for n, role in enumerate(roles) if role in ROLES}
-            valid = not words or (set(need.roles) <= set(self.positions) and all(roles.count(r) < 2 for r in ROLES))
+            needed = () if reading.format == "table" else self.required
+            valid = not words or (set(needed) <= set(self.positions) and all(roles.count(r) < 2 for r in ROLES))
         else:
             pairs = [
                 word.partition("=")[::2] if "=" in word else (role, word)
@@ -150,7 +170,23 @@ class ColumnFinder:
 
     def is_header(self, fields: Sequence[str]) -> bool:
         """It takes two known names, because a row of data may well have a user called 'user'."""
-        return sum(map(bool, self._matches(fields).values())) >= 2
+        matches = self._matches(fields)
+        return sum(map(bool, matches.values())) >= 2 or (self.solo and len(fields) == 1 and bool(matches["item"]))
+
+    def has_all_names(self, fields: Sequence[str]) -> bool:
+        """Whether --columns gives names, and these fields have them."""
+        return len(self.names) > 1 and all(self._matches(fields)[role] for role in self.names)
+
+    def in_keys(self, keys: Sequence[str], settled: set[str]) -> Roles:
+        """The roles that the keys of a JSON object name, if they are names and not ids. Some are `settled` already."""
+        if len(keys) > 100:
+            return {}
+        roles = {role: hits[0] for role, hits in self._matches(keys).items() if hits and role not in settled}
+        return (
+            roles
+            if len(roles) > 1 or (roles and (len(keys) == 1 or "item" in settled or any(map(_names_id, keys))))
+            else {}
+        )
 
     def disagrees(self, header: Sequence[str], roles: Roles) -> bool:
         return any(hits and role in roles and roles[role] not in hits for role, hits in self._matches(header).items())
@@ -176,22 +212,42 @@ class ColumnFinder:
             if not hits and role in self.names:
                 raise InputError(f"{where}: there is no column '{self.names[role]}'. The columns are: {listing}.")
         roles = {role: hits[0] for role, hits in matches.items() if hits}
-        if missing := [role for role in self.need.roles if role not in roles]:
+        roles |= self._left_over(header, roles, where)
+        if missing := [role for role in self.required if role not in roles]:
             ranking = " Clicks or purchases need a model of lists (--goal lists)." if missing == ["rating"] else ""
+            ranking += " One person's ratings serve 'mfrec recommend --ratings'." if missing == ["user"] else ""
             raise InputError(f"{where}: no {' or '.join(missing)} column among: {listing}. {advice}{ranking}")
         if "weight" in names and names.index("weight") not in roles.values() and not self.names_weights:
             roles[HEADER_WEIGHT] = names.index("weight")
         return self._needed(roles, where)
+
+    def _left_over(self, header: Sequence[str], roles: Roles, where: str) -> Roles:
+        """Ids whose names we do not know are in the only columns that are left, if those come before the rating."""
+        lacking = [role for role in ROLES[:2] if role not in roles]
+        left = [
+            n for n, name in enumerate(header) if _plain(name) and n not in roles.values() and not is_known_name(name)
+        ]
+        if self.solo or not roles or not lacking or len(left) != len(lacking) or left[-1] > roles.get("rating", 1):
+            return {}
+        taken = " and ".join(f"'{header[n]}' as the {role}" for role, n in zip(lacking, left, strict=True))
+        warn(f"{where}: taking {taken}. Name the columns to be sure, as in --columns user=NAME,item=NAME.")
+        return dict(zip(lacking, left, strict=True))
 
     def by_position(self, width: int, where: str) -> Roles:
         if self.names:
             raise InputError(f"{where}: no header has the names in --columns ({', '.join(self.names.values())}).")
         if self.positions and max(self.positions.values()) >= width:
             raise InputError(f"{where}: --columns lists more columns than the {width} that are there.")
-        if width < len(self.need.roles):
+        if width < len(self.need.roles) and not self.positions:
             raise InputError(
                 f"{where}: field {width + 1} ({ROLES[width]}) is missing. Check --sep and --columns"
-                + ("; clicks or purchases need a model of lists (--goal lists)." if width == 2 else ".")
+                + (
+                    ", as in --columns item,rating."
+                    if self.solo
+                    else "; clicks or purchases need a model of lists (--goal lists)."
+                    if width == 2
+                    else "."
+                )
             )
         usual = "user", "item", "event" if self.events else "rating", "timestamp"
         return self._needed(self.positions or {role: n for n, role in enumerate(usual[:width])}, where)

@@ -2,12 +2,14 @@
 
 import io
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from mfrec.errors import InputError
 
 MAX_LINE = 1 << 20
 CHUNK = 4 << 20
+_ADVICE = "Name its encoding with --encoding, such as latin-1, cp1252 or utf-16."
 
 
 class Chunk(NamedTuple):
@@ -19,27 +21,37 @@ class Chunk(NamedTuple):
         return f"{self.name}, line {self.line + offset}"
 
 
-def read_chunks(stream: Any, name: str, encoding: str) -> Iterator[Chunk]:
-    advice = "Name its encoding with --encoding, such as latin-1, cp1252 or utf-16."
-    line = 1
+@contextmanager
+def _decoding(stream: Any, name: str, encoding: str) -> Iterator[io.TextIOWrapper]:
     try:
         with io.TextIOWrapper(stream, encoding) as reader:
-            while text := reader.read(CHUNK):
-                text += reader.readline(MAX_LINE + 1)
-                if '"' in text and text.count('"') % 2:
-                    text += _rest_of_quotation(reader)
-                text = text.removeprefix("\ufeff") if line == 1 else text
-                chunk = Chunk(name, line, text if text.endswith("\n") else text + "\n")
-                if "\0" in text:
-                    raise InputError(f"{name} holds zero bytes, so it is not {encoding} text. {advice}")
-                _check_lengths(chunk)
-                yield chunk
-                line += text.count("\n")
+            yield reader
     except UnicodeDecodeError as error:
         near = error.object[max(0, error.start - 20) : error.end + 10]
-        raise InputError(f"{name} is not {encoding} text, near {near!r}. {advice}") from None
+        raise InputError(f"{name} is not {encoding} text, near {near!r}. {_ADVICE}") from None
     except UnicodeError as error:
-        raise InputError(f"{name} is not {encoding} text: {error}. {advice}") from None
+        raise InputError(f"{name} is not {encoding} text: {error}. {_ADVICE}") from None
+
+
+def read_whole(stream: Any, name: str, encoding: str) -> str:
+    with _decoding(stream, name, encoding) as reader:
+        return reader.read().removeprefix("\ufeff")
+
+
+def read_chunks(stream: Any, name: str, encoding: str) -> Iterator[Chunk]:
+    line = 1
+    with _decoding(stream, name, encoding) as reader:
+        while text := reader.read(CHUNK):
+            text += reader.readline(MAX_LINE + 1)
+            if '"' in text and text.count('"') % 2:
+                text += _rest_of_quotation(reader)
+            text = text.removeprefix("\ufeff") if line == 1 else text
+            chunk = Chunk(name, line, text if text.endswith("\n") else text + "\n")
+            if "\0" in text:
+                raise InputError(f"{name} holds zero bytes, so it is not {encoding} text. {_ADVICE}")
+            _check_lengths(chunk)
+            yield chunk
+            line += text.count("\n")
 
 
 def _rest_of_quotation(reader: io.TextIOWrapper) -> str:
@@ -59,5 +71,6 @@ def _check_lengths(chunk: Chunk) -> None:
         end = chunk.text.rfind("\n", start, start + MAX_LINE + 1)
         if end < 0:
             where = chunk.where(chunk.text.count("\n", 0, start))
-            raise InputError(f"{where}: a line may have at most {MAX_LINE:,} characters.")
+            advice = " For one JSON document, give --format nested." * (chunk.text[start] in "{[")
+            raise InputError(f"{where}: a line may have at most {MAX_LINE:,} characters.{advice}")
         start = end + 1

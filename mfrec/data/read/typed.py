@@ -3,14 +3,15 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
+from mfrec.config import Reading
 from mfrec.data.read.batch import Batch, parse_batch
-from mfrec.data.read.roles import ColumnFinder
+from mfrec.data.read.roles import ROLES, ColumnFinder
 from mfrec.data.read.text import Chunk
 from mfrec.errors import InputError
 
@@ -24,7 +25,8 @@ def _objects(chunk: Chunk) -> Iterator[tuple[int, dict[str, Any]]]:
                 value = None
             if not isinstance(value, dict):
                 raise InputError(
-                    f"{chunk.where(line)}: JSON Lines has one whole object a line, and no list around them."
+                    f"{chunk.where(line)}: JSON Lines has one whole object a line. For any other JSON, give "
+                    "--format nested."
                 )
             yield line, value
 
@@ -32,10 +34,20 @@ def _objects(chunk: Chunk) -> Iterator[tuple[int, dict[str, Any]]]:
 def json_keys(chunk: Chunk, columns: ColumnFinder) -> dict[str, str]:
     """The key of each role, from the first objects."""
     keys = list({key: None for _, value in islice(_objects(chunk), 100) for key in value})
-    return {role: keys[n] for role, n in columns.wanted(columns.in_header(keys, chunk.name), True).items()}
+    first = next(_objects(chunk))[1]
+    nested = " For objects or lists within objects, give --format nested."
+    try:
+        roles = columns.wanted(columns.in_header(keys, chunk.name), True)
+    except InputError as error:
+        raise InputError(f"{error}{nested * any(isinstance(own, dict | list) for own in first.values())}") from None
+    for key in (
+        keys[n] for role, n in roles.items() if role in ROLES[:3] and isinstance(first.get(keys[n]), dict | list)
+    ):
+        raise InputError(f"{chunk.where(0)}: '{key}' is not one value.{nested}")
+    return {role: keys[n] for role, n in roles.items()}
 
 
-def parse_json(chunk: Chunk, keys: dict[str, str], events: Mapping[str, float]) -> Batch:
+def parse_json(chunk: Chunk, keys: dict[str, str], reading: Reading) -> Batch:
     from pyarrow import json as arrow_json
 
     first = next(_objects(chunk), (0, {}))[1]
@@ -54,23 +66,23 @@ def parse_json(chunk: Chunk, keys: dict[str, str], events: Mapping[str, float]) 
         columns = {role: [value.get(key) for value in objects] for role, key in keys.items()}
     return parse_batch(
         columns,
+        reading,
         lambda bad: f"{chunk.where(next(islice(_objects(chunk), bad.row, None))[0])}, field '{keys[bad.role]}'",
-        events,
     )
 
 
 def read_parquet(stream: Any, name: str, columns: ColumnFinder) -> Iterator[Batch]:
     from pyarrow import parquet
 
-    file = parquet.ParquetFile(stream)
+    file = parquet.ParquetFile(stream, arrow_extensions_enabled=True)
     header = file.schema_arrow.names
     keys = {role: header[n] for role, n in columns.wanted(columns.in_header(header, name), True).items()}
     start = 1
     for rows in file.iter_batches(1 << 20, columns=list(keys.values())):
         yield parse_batch(
             {role: rows[key] for role, key in keys.items()},
+            columns.reading,
             lambda bad: f"{name}, row {start + bad.row}, column '{keys[bad.role]}'",  # noqa: B023
-            columns.events,
         )
         start += rows.num_rows
 
@@ -83,7 +95,7 @@ def sparse_columns(matrix: Any) -> dict[str, Any]:
     return {"user": entries.row, "item": entries.col, "rating": entries.data}
 
 
-def read_npz(stream: Any, name: str) -> Iterator[Batch]:
+def read_npz(stream: Any, name: str, reading: Reading) -> Iterator[Batch]:
     from scipy import sparse
 
     try:
@@ -91,7 +103,5 @@ def read_npz(stream: Any, name: str) -> Iterator[Batch]:
         if hasattr(matrix, "check_format"):
             matrix.check_format()
     except (ValueError, KeyError, NotImplementedError, zipfile.BadZipFile, zlib.error):
-        raise InputError(
-            f"{name} is a zip archive, but not a SciPy sparse matrix. Unpack it; or save a workbook as CSV."
-        ) from None
-    yield parse_batch(sparse_columns(matrix), lambda bad: f"{name}, entry {bad.row + 1}")
+        raise InputError(f"{name} is not a SciPy sparse matrix. Save one with scipy.sparse.save_npz.") from None
+    yield parse_batch(sparse_columns(matrix), reading, lambda bad: f"{name}, entry {bad.row + 1}")

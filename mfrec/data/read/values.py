@@ -1,23 +1,24 @@
-"""Turning a column into ratings, weights or timestamps."""
+"""Turning a column into ratings or weights."""
 
 import contextlib
-from collections.abc import Mapping
-from datetime import UTC, datetime
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mfrec.data.hold.ids import BadValue, as_column, encode, first_true, to_numpy
+from mfrec.data.hold.escapes import NUMBER
+from mfrec.data.hold.ids import BadValue, as_column, encode, first_true, to_arrow, to_numpy
 from mfrec.errors import InputError
 
 MAX_RATING = 1e18  # its square still fits float32
-NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_BLANKS = ("", "na", "n/a", "#n/a", "null", "none", "?", "\\n")  # as programs write a missing value
 _GROUPED = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
 
-def _is_text(column: pa.Array) -> bool:
+def is_text(column: pa.Array) -> bool:
     return "string" in str(column.type).split("<")[0]
 
 
@@ -29,7 +30,8 @@ def _numbers_from_text(column: pa.Array, role: str) -> pa.Array:
     dotted = pc.replace_substring(column, ",", ".")
     if (row := first_true(pc.invert(pc.match_substring_regex(dotted, NUMBER)))) is not None:
         text = column[row].as_py()
-        raise BadValue(role, row, f"is {text!r:.40}, not a number" if text else "is empty")
+        advice = f"; --missing {text or 'empty'} drops such rows" * (role == "rating" and text.lower() in _BLANKS)
+        raise BadValue(role, row, (f"is {text!r:.40}, not a number" if text else "is empty") + advice)
     commas = pc.match_substring(column, ",")
     if first_true(commas) is not None:
         # 1,234 could be either, unless a value such as 3,5 shows what commas mean; and then 1.234 could.
@@ -41,12 +43,12 @@ def _numbers_from_text(column: pa.Array, role: str) -> pa.Array:
     return dotted.cast(pa.float64())
 
 
-def _numbers(column: pa.Array, role: str) -> np.ndarray:
+def parse_numbers(column: pa.Array, role: str) -> np.ndarray:
     if column.null_count:
         raise BadValue(role, first_true(column.is_null()) or 0, "is missing")
     if column.type == pa.float32():
         numbers = to_numpy(column, np.float32)
-    elif _is_text(column):
+    elif is_text(column):
         numbers = to_numpy(_numbers_from_text(column.cast(pa.large_string()), role), np.float64)
     else:
         try:
@@ -61,11 +63,11 @@ def _numbers(column: pa.Array, role: str) -> np.ndarray:
 
 
 def parse_ratings(values: Any) -> np.ndarray:
-    return _numbers(as_column(values, "rating"), "rating").astype(np.float32, copy=False)
+    return parse_numbers(as_column(values, "rating"), "rating").astype(np.float32, copy=False)
 
 
 def parse_weights(values: Any, role: str) -> np.ndarray:
-    weights = _numbers(as_column(values, role), role).astype(np.float32, copy=False)
+    weights = parse_numbers(as_column(values, role), role).astype(np.float32, copy=False)
     if (negative := np.flatnonzero(weights < 0)).size:
         raise BadValue(role, negative[0], f"is {weights[negative[0]]:g}, but a weight cannot be negative")
     return weights
@@ -81,28 +83,27 @@ def parse_events(values: Any, weights: Mapping[str, float]) -> np.ndarray:
     return found[codes]
 
 
-def parse_times(values: Any) -> np.ndarray:
-    """float64: numbers as they are, and dates as seconds since 1970, in UTC unless they name a zone."""
-    column = as_column(values, "timestamp")
-    if _is_text(column) and not column.null_count:
-        try:
-            return _numbers(column, "timestamp").astype(np.float64)
-        except BadValue:
-            column = pc.utf8_trim_whitespace(column)
-        try:
-            column = column.cast(pa.timestamp("us"))
-        except pa.ArrowInvalid:
-            return np.array([_seconds(text, row) for row, text in enumerate(column.to_pylist())])
-    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-        return _numbers(column.cast(pa.timestamp("us"), safe=False).cast(pa.int64()), "timestamp") / 1e6
-    return _numbers(column, "timestamp").astype(np.float64)
+def parse_present_ratings(values: Any, missing: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows whose ratings are not among `missing`, and those ratings. Numbers match by value, words in any case."""
+    column = as_column(values, "rating")
+    codes = [float(value) for value in missing if re.match(NUMBER, value)]
+    rows = np.arange(len(column))
+    if len(codes) < len(missing):
+        words = pa.array(["", *(value.lower() for value in missing)], pa.large_string())
+        text = pc.utf8_lower(pc.utf8_trim_whitespace(column)) if is_text(column) else None
+        absent = column.is_null(nan_is_null=True) if text is None else pc.is_in(text.fill_null(""), words)
+        rows = to_numpy(pc.indices_nonzero(pc.invert(absent)), np.int64)
+        column = column.take(to_arrow(rows))
+    with rows_of(rows):
+        ratings = parse_ratings(column)
+    kept = ~np.isin(ratings, np.array(codes, np.float32))
+    return rows[kept], ratings[kept]
 
 
-def _seconds(text: str, row: int) -> float:
-    if text.isdecimal():
-        return float(text)
+@contextlib.contextmanager
+def rows_of(rows: np.ndarray | None) -> Iterator[None]:
+    """For work on these rows alone: a bad value is reported at its place among all rows."""
     try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise BadValue("timestamp", row, f"is {text!r:.40}, not a number or an ISO date such as 2024-01-31") from None
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        yield
+    except BadValue as bad:
+        raise bad if rows is None else BadValue(bad.role, rows[bad.row], bad.problem) from None

@@ -1,0 +1,92 @@
+"""Telling titles, headers and row names from the ratings below and beside them."""
+
+import re
+
+from mfrec.data.read.lines import Record, is_number
+from mfrec.data.read.roles import ColumnFinder, Need, is_known_name
+from mfrec.data.read.text import Chunk
+from mfrec.errors import warn
+
+_NAME_THEM = "--columns user=NAME,item=NAME"
+_PLACEHOLDER = re.compile(r"(V|X|_c|col_?|column_? ?|field_?|Unnamed: |)(\d+)", re.IGNORECASE)
+
+
+def header_at(rows: list[Record], columns: ColumnFinder) -> int | None:
+    """Only titles may stand above a header, and a row with a number among three fields is no title."""
+    for n, row in enumerate(rows):
+        if columns.has_all_names(row.fields):
+            return n
+        if columns.is_header(row.fields) and not any(map(is_number, row.fields[2:3])):
+            following = next((other for other in rows[n + 1 : n + 3] if columns.is_header(other.fields)), None)
+            if following is None:  # else this is a title, such as "user, item and rating"
+                return n
+        elif len(row.fields) > 2 and is_number(row.fields[2]):
+            break
+    return None
+
+
+def count_titles(rows: list[Record]) -> int:
+    """Without a header, a title is a comment, or a single field that is no number."""
+    for n, row in enumerate(rows):
+        filled = [field for field in row.fields if field]
+        comment = filled and filled[0][0] in "#%" and not any(map(is_number, filled[2:3]))
+        if not comment and (len(filled) != 1 or is_number(filled[0])):
+            return n
+    return 0
+
+
+def skip_titles(chunk: Chunk, rows: list[Record], count: int) -> list[Record]:
+    if skipped := [row for row in rows[:count] if not "".join(row.fields).startswith("sep=")]:
+        text = " ".join(skipped[0].fields).strip()
+        warn(f"{chunk.where(skipped[0].line)}: skipped {len(skipped)} title line(s), starting with {text!r:.60}.")
+    return rows[count:]
+
+
+def has_row_names(header: Record, data: list[Record], sep: str) -> bool:
+    """R writes no heading above them. Unquoted decimal commas also make one field more, but no running numbers."""
+    if (
+        not data
+        or any(len(row.fields) != len(header.fields) + 1 for row in data)
+        or not any(row.fields[-1] for row in data)
+    ):
+        return False
+    names = [row.fields[0] for row in data]
+    return len(set(names)) == len(names) and (sep != "," or names == [str(n + 1) for n in range(max(len(names), 3))])
+
+
+def is_placeholders(names: list[str]) -> bool:
+    """Whether programs number unnamed columns like this: V1, V2, V3 or 0, 1, 2."""
+    found = [_PLACEHOLDER.fullmatch(name) for name in names]
+    if len(names) < 2 or not all(found) or len({match[1] for match in found if match}) > 1:
+        return False
+    numbers = [int(match[2]) for match in found if match]
+    return numbers[0] in ((0,) if names[0].isdigit() else (0, 1)) and numbers == [
+        *range(numbers[0], numbers[0] + len(names))
+    ]
+
+
+def is_other_header(first: list[str], data: list[list[str]], sep: str, columns: ColumnFinder, where: str) -> bool:
+    """Whether the first row is surely a header, by how it differs from those below it. Warns if it may be one."""
+    filled = [n for n, name in enumerate(first) if name]
+    if len(data) < 2 or columns.names or any(len(row) != len(first) for row in data):
+        return False
+    if sep in ",\t" and is_placeholders(first) and first[0] == "0" and not columns.positions:
+        flag = ",".join(f"{role}={n}" for n, role in enumerate(("user", "item", "rating")[: len(first)]))
+        warn(f"{where} is read as a rating. If it is the header that pandas writes, give --columns {flag}.")
+        return False
+    if any(map(is_number, first)) or any(row[n] == first[n] for row in data for n in filled[:2]):
+        return False
+    wordy = [not re.search(r"\d", first[n]) and all(re.search(r"\d", row[n]) for row in data) for n in filled]
+    named = [is_known_name(first[n]) or bool(re.search(r"[_ ](?i:id)$|[a-z]I[dD]$", first[n])) for n in filled]
+    if len(filled) > 2 and wordy[2] and not columns.positions and columns.need is not Need.PAIRS:
+        return False  # the order of three unknown columns is not guessed; the first rating then fails, with advice
+    if all(a or b for a, b in zip(wordy[:2], named[:2], strict=True)):
+        if not columns.positions:
+            warn(
+                f"{where}: taking '{', '.join(first)}' for a header, with the user first and then the item. Name "
+                f"the columns to be sure: {_NAME_THEM}."
+            )
+        return True
+    if any(named[:2]) or (any(wordy[:2]) and len(data) >= 5):
+        warn(f"{where} ({', '.join(first)}) is read as data. If it is a header, name its columns: {_NAME_THEM}.")
+    return False

@@ -1,0 +1,103 @@
+"""The files that paths stand for: in folders, in zip archives, and compressed."""
+
+import io
+import os
+import re
+import sys
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from mfrec.errors import InputError
+from mfrec.runtime.files import Paths, as_list
+
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", **{b"BZh%d1AY" % n: "bz2" for n in range(1, 10)}}
+_CONTAINERS = {b"PAR1\x15": "parquet", b"PK\x03\x04": "zip"}
+_NOT_DATA = re.compile(
+    r"[._].*|(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE
+)  # hidden files, and markers such as _SUCCESS
+_MOVIELENS_SIGNS, _MOVIELENS_RATINGS = re.compile(r"u\.data|movies?\.(csv|dat)"), re.compile(r"u\.data|rating.*")
+
+
+class Source(NamedTuple):
+    name: str
+    stream: Any  # of bytes, decompressed. It can seek if it is Parquet or npz.
+    form: str | None  # one of those two, if its first bytes say so
+    among_others: bool  # it is one of several in a folder or an archive
+
+
+@contextmanager
+def reading_from(name: str) -> Iterator[None]:
+    """zipfile raises RuntimeError for an encrypted file or an unknown compression."""
+    try:
+        yield
+    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, pa.ArrowException) as error:
+        raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _with_ratings(files: list[Any]) -> list[Any]:
+    """Of the files in one folder or archive. A MovieLens set also has titles, tags and splits of the same ratings."""
+    names = [PurePath(file).name for file in files]
+    ratings = [file for file, name in zip(files, names, strict=True) if _MOVIELENS_RATINGS.fullmatch(name)]
+    return ratings if ratings and any(map(_MOVIELENS_SIGNS.fullmatch, names)) else files
+
+
+def _list_files(paths: Paths) -> list[str]:
+    """Folders give their files in name order."""
+    files = []
+    for path in as_list(paths):
+        if not isinstance(path, str | os.PathLike):
+            found = f"{type(paths).__name__} of " * (path is not paths) + type(path).__name__
+            raise InputError(f"Expected Ratings or a path, not {found}. See Ratings.from_arrays.")
+        if os.path.isdir(path):
+            inside = sorted(entry for entry in Path(path).iterdir() if not _NOT_DATA.fullmatch(entry.name))
+            if not inside:
+                raise InputError(f"The folder {path} holds no files.")
+            files += _list_files(_with_ratings(inside))
+        else:
+            files.append(os.fspath(path))
+    return files
+
+
+def open_sources(paths: Paths) -> Iterator[Source]:
+    """Each is open until the next is asked for. '-' is standard input."""
+    for path in (files := _list_files(paths)):
+        name = "standard input" if path == "-" else path
+        with reading_from(name), open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            yield from _unpacked(file, name, len(files) > 1 and path not in map(str, as_list(paths)))
+
+
+def _kind(stream: Any, signatures: dict[bytes, str]) -> str | None:
+    return next((kind for magic, kind in signatures.items() if stream.peek(8).startswith(magic)), None)
+
+
+def _unpacked(stream: Any, name: str, among_others: bool, in_archive: bool = False) -> Iterator[Source]:
+    seekable = stream.seekable() and not in_archive
+    if compression := _kind(stream, _COMPRESSIONS):
+        stream, seekable = io.BufferedReader(pa.CompressedInputStream(stream, compression)), False
+    form = _kind(stream, _CONTAINERS)
+    stream = io.BytesIO(stream.read()) if form and not seekable else stream
+    if form != "zip":
+        yield Source(name, stream, form, among_others)
+        return
+    with zipfile.ZipFile(stream) as archive:
+        members = sorted(member.filename for member in archive.infolist() if not member.is_dir())
+        if members and all(member.endswith(".npy") for member in members):
+            stream.seek(0)
+            yield Source(name, stream, "npz", among_others)
+            return
+        if {"[Content_Types].xml", "mimetype"} & set(members):
+            raise InputError(f"{name} is a workbook. Save the sheet with the ratings as CSV.")
+        if in_archive:
+            raise InputError(f"{name} is an archive within an archive. Unpack it.")
+        members = _with_ratings([own for own in members if not any(map(_NOT_DATA.fullmatch, PurePath(own).parts))])
+        for member in members:
+            with archive.open(member) as file:
+                yield from _unpacked(
+                    io.BufferedReader(file), f"{name}/{member}", among_others or len(members) > 1, True
+                )

@@ -1,0 +1,159 @@
+"""Text with more than one rating a line, or with its ids inside fields: tables, lists and libFM lines."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, repeat
+
+import pyarrow as pa
+
+from mfrec.data.read.batch import Batch, parse_batch
+from mfrec.data.read.delimited import clean_ids
+from mfrec.data.read.headers import count_titles, skip_titles
+from mfrec.data.read.layout import head_of, sample, separators
+from mfrec.data.read.lines import Record, Shape, is_number, normalize, records
+from mfrec.data.read.lookalikes import BLANKS
+from mfrec.data.read.roles import ColumnFinder, Need, is_known_name
+from mfrec.data.read.text import Chunk
+from mfrec.errors import InputError, warn
+
+Entry = tuple[str, str, str | None]  # user, item and rating
+Entries = Callable[[list[str], str], Iterable[Entry]]  # of one row, given its fields and its place
+
+
+def read_wide(chunks: Iterator[Chunk], form: str, columns: ColumnFinder) -> Iterator[Batch]:
+    head = head_of(first := next(chunks))
+
+    def merit(sep: str) -> tuple[float, ...]:
+        rows = [row.fields for row in sample(head, sep)] or [[""]]
+        split = [row for row in rows if len(row) > 1]
+        if form == "table":
+            return sum(all(is_number(cell) or cell.lower() in BLANKS for cell in row[1:]) for row in split), len(split)
+        # In "1 70,90" the comma separates items, and it is the space that ends the user.
+        return (sum(not re.search(r"^\S*\d:?\s+\S*\d", row[0]) for row in split) > len(rows) / 4,)
+
+    sep = " " if form == "libfm" else max(separators(columns.reading.sep, head.partition("\n")[0]), key=merit)
+    rows = sample(head, sep)
+    if not (rows := skip_titles(first, rows, count_titles(rows))):
+        raise InputError(f"{first.name} holds no ratings.")
+    has_header, entries = {"table": _table, "lists": _lists, "libfm": _libfm}[form](rows, columns, first)
+    start = first.line + rows[0].line + has_header
+    for chunk in chain([first], chunks):
+        text, delimiter = normalize(chunk.text, sep)
+        found, lines = list[Entry](), list[int]()
+        for line, fields in records(text, Shape(delimiter)):
+            if chunk.line + line >= start:
+                found += entries(fields, chunk.where(line))
+                lines += repeat(line, len(found) - len(lines))
+        yield _as_batch(found, columns, lambda row: chunk.where(lines[row]))  # noqa: B023
+
+
+def _as_batch(entries: list[Entry], columns: ColumnFinder, place: Callable[[int], str]) -> Batch:
+    """If --columns puts the item first, the two ids change places."""
+    users, items, ratings = ([entry[n] for entry in entries] for n in range(3))
+    given = {"user": items, "item": users} if columns.positions.get("item") == 0 else {"user": users, "item": items}
+    if columns.need is not Need.PAIRS and any(rating is not None for rating in ratings):
+        given["rating"] = ratings
+    elif columns.need is Need.RATINGS and entries:
+        raise InputError(f"{place(0)}: there are items but no ratings. That needs a model of lists (--goal lists).")
+    arrays = {role: pa.array(own, pa.large_string()) for role, own in given.items()}
+    return parse_batch(
+        arrays, columns.reading, lambda bad: f"{place(bad.row)}, at {entries[bad.row][1]!r:.40}", clean_ids
+    )
+
+
+def _table(rows: list[Record], columns: ColumnFinder, chunk: Chunk) -> tuple[bool, Entries]:
+    """A row for each user and a column for each item. Whichever have no ids are numbered from 1."""
+    margin = min(next(n for n, cell in enumerate(row.fields) if cell) for row in rows)
+    first, body = rows[0].fields[margin:], [row.fields[margin:] for row in rows[1:]]
+    short = bool(body) and all(len(row) == len(first) + 1 for row in body) and any(row[-1] for row in body)
+    header = [""] * short + first  # R writes no corner cell
+    while not header[-1] and len(header) > 1 and not any(any(row[len(header) - 1 :]) for row in body):
+        header.pop()
+    has_header = _is_table_header(header, body)
+    role = (columns.reading.columns or "").partition(",")[0].strip().lower()
+    names = [row[0] for row in body + [first] * (not has_header)]
+    numbers = all(is_number(name) or name.lower() in BLANKS for name in names)
+    rising = (
+        all(map(str.isdecimal, names))
+        and len(set(names)) == len(names)
+        and (has_header or _rise([*names[-1:], *names[:-1]]))
+    )
+    with_ids = role in ("user", "item") or (
+        not role and (not numbers or rising or has_header and (not header[0] or is_known_name(header[0])))
+    )
+    if not role and not with_ids:
+        warn(
+            f"{chunk.name}: the first column is read as ratings, and users are numbered by their rows. "
+            "If it holds users give --columns user, and if neither, --columns _."
+        )
+    skip = int(with_ids or role in ("_", "-"))
+    items = header[skip:] if has_header else [str(n + 1) for n in range(len(first) - skip)]
+    if len(set(items)) < len(items) or not all(items):
+        raise InputError(f"{chunk.where(rows[0].line)}: each column of a table needs an item of its own in the header.")
+    number = iter(range(1, 1 << 62))
+
+    def entries(fields: list[str], where: str) -> Iterable[Entry]:
+        user, cells = "".join(fields[margin : margin + 1]) if with_ids else str(next(number)), fields[margin + skip :]
+        if any(cells[len(items) :]) or any(fields[:margin]):
+            raise InputError(f"{where}: {len(cells)} ratings where the table has {len(items)} items.")
+        return ((user, item, cell) for item, cell in zip(items, cells, strict=False) if cell.lower() not in BLANKS)
+
+    return has_header, entries
+
+
+def _rise(numbers: list[str]) -> bool:
+    return sorted(numbers, key=int) == numbers
+
+
+def _is_table_header(first: list[str], body: list[list[str]]) -> bool:
+    """Items that are numbers are told from ratings by being distinct and whole, and by exceeding every rating."""
+    if is_known_name(first[0]) or not all(is_number(cell) or cell.lower() in BLANKS for cell in first[1:]):
+        return True
+    if not all(map(str.isdecimal, first[1:])) or len(set(first[1:])) < len(first) - 1 or not body:
+        return False
+    ratings = [
+        float(cell.replace(",", ".")) for row in body for cell in row[1:] if re.fullmatch(r"\d+([.,]\d+)?", cell)
+    ]
+    unlike = not re.search(r"\d", first[0]) and all(re.search(r"\d", row[0]) for row in body)
+    return not first[0] or unlike or max(map(int, first[1:]), default=0) > 2 * max(ratings, default=0)
+
+
+def _lists(rows: list[Record], columns: ColumnFinder, chunk: Chunk) -> tuple[bool, Entries]:
+    """A user and then their items, each a field or all in one. Items may come as item:rating."""
+    has_header = is_known_name(rows[0].fields[0]) and any(map(is_known_name, rows[0].fields[1:2]))
+    data = [[cell for cell in row.fields if cell] for row in rows[has_header:]]
+    packed = " ".join(row[1] for row in data if len(row) == 2) if all(len(row) <= 2 for row in data) else ""
+    inner = next((mark for mark in "|;, " if any(mark in "".join(row[1:]) for row in data)), None) if packed else None
+
+    def items_of(cells: list[str]) -> list[str]:
+        if packed:
+            bracketed = [cell[1:-1] for cell in cells if cell.startswith("[") and cell.endswith("]")]
+            cells = [part for cell in bracketed or cells for part in (cell.split(inner) if inner else [cell])]
+            cells = [cell.strip().strip("'") if bracketed else cell.strip() for cell in cells]
+        return [cell for cell in cells if cell]
+
+    listed = [item.rpartition(":") for row in data for item in items_of(row[1:])]
+    rated = bool(listed) and all(item and is_number(rating) for item, _, rating in listed)
+    marked = all(row[0].endswith(":") for row in data)
+
+    def entries(fields: list[str], where: str) -> Iterable[Entry]:
+        user = fields[0].removesuffix(":") if marked else fields[0]
+        return ((user, *item.rpartition(":")[::2]) if rated else (user, item, None) for item in items_of(fields[1:]))
+
+    return has_header, entries
+
+
+def _libfm(rows: list[Record], columns: ColumnFinder, chunk: Chunk) -> tuple[bool, Entries]:
+    """The rating, and then the user and the item as one-hot features. Their numbers are the ids."""
+    if any(len(row.fields) > 3 for row in rows):
+        warn(f"{chunk.name}: only the first two features of a line are read, as its user and its item.")
+
+    def entries(fields: list[str], where: str) -> Iterable[Entry]:
+        found = re.match(r"(\S+) (\d+):1(?:\.0*)? (\d+):1(?:\.0*)?(?: |$)", " ".join(fields))
+        if not found:
+            raise InputError(
+                f"{where}: a libFM line must start with the rating, the user and the item, as in 4 0:1 7:1."
+            )
+        return [(found[2], found[3], found[1])]
+
+    return False, entries
