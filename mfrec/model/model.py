@@ -101,7 +101,8 @@ class Model:
         run = Run(top=top, relevant=relevant)  # type: ignore[arg-type]
         store = open_store(ratings, Reading(), need_for(self._settings.loss))
         metrics = self._measure(store.spelled_as(self._weights.ids), run)
-        warn_if_worse_than_mean(metrics)
+        if metrics.rmse and store.summary.std:  # else these are pairs for the lists alone
+            warn_if_worse_than_mean(metrics)
         return metrics
 
     def _measure(self, store: Store, run: Run) -> Metrics:

@@ -22,13 +22,13 @@ def with_goal(ratings: Store, settings: dict[str, Any]) -> dict[str, Any]:
     summary = ratings.summary
     if summary.low == summary.high and len(ratings) > 1:
         warn(f"Every rating is {summary.low:g}, as with clicks. {_ADVICE}")
-    elif summary.low >= 0 and _has_long_tail(summary, 10) and _has_long_tail(tamed(ratings).summary, 5):
+    elif summary.low >= 0 and summary.high >= 10 * max(summary.mean, 1) and not _is_scale(tamed(ratings).summary):
         warn(f"The ratings look like counts: they average {summary.mean:.3g}, but reach {summary.high:g}. {_ADVICE}")
     return settings | {"goal": "ratings"}
 
 
-def _has_long_tail(summary: Summary, multiple: float) -> bool:
-    return summary.high >= multiple * max(summary.mean, 1)
+def _is_scale(summary: Summary) -> bool:
+    return summary.low < summary.high < 5 * max(summary.mean, 1)
 
 
 def warn_of_idle_columns(ratings: Store, config: Config, reading: Reading) -> None:

@@ -122,6 +122,7 @@ def test_a_step_below_fp16s_resolution_survives_only_stochastic_rounding(name, r
 def test_an_outlier_pulls_no_harder_than_the_limit(name):
     ratings = some_ratings()
     ratings.value[0] = 1e4
+    del ratings.summary
     with open_loop(name, ratings) as loop:
         assert error_limit(loop.config, loop.job.scale) == 5
         follow(name, loop.backend, Reference(exported(loop.backend), loop.job), Epoch(0, 0.05, 0))

@@ -5,13 +5,13 @@ import functools
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from mfrec.data.hold.escapes import first_lookalikes, respelled
-from mfrec.data.hold.ids import IdMap
+from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap
 from mfrec.data.hold.record import Columns
 from mfrec.errors import InputError, warn
 
@@ -68,7 +68,10 @@ class Store(ABC):
 
     @functools.cached_property
     def summary(self) -> Summary:
-        from mfrec.data.hold.tally import tally
+        if len(self) < WORTH_A_KERNEL:
+            tally = _tally
+        else:
+            from mfrec.data.hold.tally import tally
 
         counts = np.zeros(len(self.ids[0]), np.int64), np.zeros(len(self.ids[1]), np.int64)
         mean = spread = 0.0
@@ -142,6 +145,14 @@ class Store(ABC):
     @functools.cached_property
     def mean_weight(self) -> float:
         return sum(float(batch.weight.sum(dtype=np.float64)) for batch in self.batches(("weight",))) / len(self)
+
+
+def _tally(user: Any, item: Any, value: Any, center: float, user_counts: Any, item_counts: Any) -> tuple[float, float]:
+    """The kernel of that name, for a set that is not worth importing Numba."""
+    np.add.at(user_counts, user, 1)
+    np.add.at(item_counts, item, 1)
+    offsets = value.astype(np.float64) - center
+    return float(offsets.sum()), float(np.square(offsets).sum())
 
 
 def held_out_count(total: int, share: float) -> int:
