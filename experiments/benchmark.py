@@ -23,12 +23,13 @@ SYNTHETIC = [
     "precision",
     "command",
     "reading",
+    "verifying",
     "topn",
     "kernels",
     "disk",
     "cluster",
 ]
-REAL = ["time_to_rmse", "other_peers", "start", "accuracy", "lists", "lists_speed", "updates", "races"]
+REAL = ["time_to_rmse", "other_peers", "start", "accuracy", "lists", "lists_speed", "updates", "nightly", "races"]
 
 
 def publish(name, table):

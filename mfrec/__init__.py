@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mfrec.errors import DivergenceError, InputError, MfrecError, MfrecWarning
+from mfrec.runtime.interrupts import interruptible
 
 if TYPE_CHECKING:
     from mfrec.data.ratings import Ratings, read_ratings
@@ -46,6 +47,7 @@ _HOMES = {
 }
 
 
+@interruptible
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'mfrec' has no attribute {name!r}")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import cast
 
 from mfrec.backends.base import Backend, Job, Unavailable
+from mfrec.backends.cuda.driver import has_gpu
 from mfrec.backends.support import conflict
 from mfrec.config import Config
 from mfrec.errors import InputError, how_to_install, require
@@ -45,6 +46,7 @@ def open_backend(job: Job) -> Backend:
     large = len(job.ratings) * config.factors * config.epochs >= GPU_WORK
     if config.backend == "auto" and large and os.environ.get("TRITON_INTERPRET") != "1":
         passed_over = (conflict(replace(config, backend="cuda")) or "").rstrip(".")
+        passed_over = passed_over or ("" if has_gpu() else "NVIDIA's driver finds none, or is not installed")
         try:
             if not passed_over:
                 return _open_cuda(job)

@@ -57,7 +57,8 @@ class Arrays:
         first_counter = int(np.random.default_rng(seed).integers(2**62))
 
         def fill(rows: slice) -> None:
-            part = values[rows].astype(np.float32, copy=False)
+            # Casting the uninitialised halves instead would make ARM warn of the signalling NaNs among them.
+            part = values[rows] if dtype == np.float32 else np.empty(values[rows].shape, np.float32)
             _fill_normal(part.reshape(-1), first_counter + rows.start * shape[1], np.float32(std))
             if dtype != np.float32:
                 values[rows] = part

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import mfrec
-from mfrec.cli import data, interrupt, lists, models, studies, training
+from mfrec.cli import data, interrupt, lists, models, streams, studies, training
 from mfrec.cli.output import note
 from mfrec.errors import InputError, MfrecError
 
@@ -26,7 +26,8 @@ for panel, commands in {
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"mfrec {mfrec.__version__}")
+        with streams.printing_results():
+            print(f"mfrec {mfrec.__version__}")
         raise typer.Exit
 
 
@@ -58,6 +59,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    streams.replace_closed()
     interrupt.stop_promptly()
     # Our own threads call BLAS, one tile each. Its idle threads would only spin beside them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

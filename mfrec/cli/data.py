@@ -7,6 +7,7 @@ import typer
 import mfrec
 from mfrec.cli.options import Json, RatingsPaths, with_flags
 from mfrec.cli.output import check_out, note, print_facts
+from mfrec.cli.streams import printing_results
 from mfrec.config import MOST_BANDS, Config, Reading, Run, Study, sort_settings
 
 
@@ -92,4 +93,6 @@ def fetch(
 
     for line in fetch.TERMS:
         note(line)
-    print(fetch.fetch(name.lower(), out, mirror))
+    path = fetch.fetch(name.lower(), out, mirror)
+    with printing_results():
+        print(path)

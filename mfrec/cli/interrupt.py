@@ -1,5 +1,6 @@
 """Stopping within a second on Ctrl-C or SIGTERM."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -26,7 +27,8 @@ def stop_promptly() -> None:
         while reader.recv(1)[0] not in signals:
             pass
         time.sleep(_GRACE)
-        os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")  # the progress bar hides the cursor
+        with contextlib.suppress(OSError):
+            os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")  # the progress bar hides the cursor
         os._exit(STATUS)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mfrec.cli.streams import Notes, printing_results
 from mfrec.config import YARDSTICKS
 from mfrec.errors import InputError
 
@@ -23,7 +24,7 @@ def printable(text: str) -> str:
 
 
 def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    Notes().write(printable(text) + "\n")
 
 
 def check_out(out: str | None, *inputs: object) -> None:
@@ -45,6 +46,7 @@ def _cell(value: Any) -> str:
     return "" if value is None else f"{value:,}" if type(value) is int else printable(str(value))
 
 
+@printing_results()
 def _print_table(header: list[str] | None, rows: list[list[Any]]) -> None:
     from rich.console import Console
     from rich.table import Table
@@ -59,6 +61,7 @@ def _print_table(header: list[str] | None, rows: list[list[Any]]) -> None:
     Console().print(table)
 
 
+@printing_results()
 def print_facts(facts: Mapping[str, Any], as_json: bool, shown: Mapping[str, Any] | None = None) -> None:
     """All facts as JSON; or else `shown`, which by default is those that are single values."""
     if as_json:
@@ -88,7 +91,8 @@ def print_rows(tables: Iterable["pa.Table"], out: str | None) -> None:
     if out:
         write_tables(out, tables)
     elif not sys.stdout.isatty():
-        write_csv(sys.stdout.buffer, tables)
+        with printing_results():
+            write_csv(sys.stdout.buffer, tables)
     else:
         rows: list[list[Any]] = []
         for table in tables:

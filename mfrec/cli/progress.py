@@ -4,9 +4,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 
 from mfrec.cli.output import note
+from mfrec.cli.streams import Notes
 from mfrec.config import ADAPTIVE, Config, Run
 
 if TYPE_CHECKING:
@@ -83,7 +84,9 @@ def _show_progress(trainer: "Trainer") -> None:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
     columns = "epoch", MofNCompleteColumn(), BarColumn(20), TimeElapsedColumn(), "{task.description}"
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+    with Progress(
+        *columns, console=Console(file=cast(IO[str], Notes())), redirect_stdout=False, redirect_stderr=False
+    ) as progress:
         bar = progress.add_task("", total=config["epochs"], completed=len(trainer.history))
         for record in trainer:
             progress.update(bar, completed=record["epoch"], description=status(record))

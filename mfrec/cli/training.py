@@ -134,17 +134,24 @@ def update(
     model: ModelPath,
     ratings: RatingsPaths,
     out: Annotated[str, typer.Option(metavar="MODEL", help="Save the new model here. It may be the old one.")],
+    replay: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="OLD", help="All ratings that the model knows, which make it better. Repeat for more files."
+        ),
+    ] = None,
     json: Json = False,
     **settings: Any,
 ) -> None:
-    """Add new ratings, users and items to a model. Settings default to the model's, with half its epochs."""
-    check_out(out, *ratings)
+    """Add new ratings, users and items to a model."""
+    check_out(out, *ratings, replay)
     old = mfrec.load(model)
-    new = mfrec.update(old, ratings, **settings)
+    new = mfrec.update(old, ratings, replay=replay or None, **settings)
     new.save(out)
     note(f"Saved the model to {out}.")
     before, after = old.describe(), new.describe()
-    print_facts({f"new_{name}": after[name] - before[name] for name in ("ratings", "users", "items")}, json)
+    added = {f"new_{name}": after[name] - before[name] for name in ("ratings", "users", "items")}
+    print_facts(added | {"known_pairs": after["history"][-1]["known"]}, json)
 
 
 @with_flags(Config, without=["workers", "address", "backend"])

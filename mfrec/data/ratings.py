@@ -20,6 +20,7 @@ from mfrec.errors import InputError
 from mfrec.objectives.losses import LOSSES
 from mfrec.runtime.files import Paths, as_list, name_of
 from mfrec.runtime.host import cpu_count
+from mfrec.runtime.interrupts import interruptible
 
 
 class Ratings:
@@ -35,6 +36,7 @@ class Ratings:
         return "<Ratings: {ratings:,} by {users:,} users of {items:,} items>".format(**self.describe())
 
     @classmethod
+    @interruptible
     def from_arrays(
         cls,
         users: Any,
@@ -56,6 +58,7 @@ class Ratings:
         return cls(_gather(batch, reading))
 
     @classmethod
+    @interruptible
     def from_frame(
         cls,
         frame: Any,
@@ -84,21 +87,25 @@ class Ratings:
         return cls(_gather(with_origin(batch, finder), reading))
 
     @classmethod
+    @interruptible
     def from_sparse(cls, matrix: Any, *, duplicates: str = "last") -> "Ratings":
         """From a SciPy matrix: row numbers are the user ids, column numbers the item ids."""
         reading = Reading(duplicates=duplicates)
         return cls(_gather(_batch_of(sparse_columns(matrix), reading), reading))
 
+    @interruptible
     def split(self, share: float = 0.1, *, seed: int = 0, by: str = "random") -> tuple["Ratings", "Ratings"]:
         """(train, test), with `share` in test: chosen at random, the newest ("time"), or each user's ("last")."""
         run = Run(holdout=share, split=by)
         train, test = self._store.split(run.holdout, Config(seed=seed).seed, run.split or "random")
         return Ratings(train), Ratings(test)
 
+    @interruptible
     def describe(self) -> dict[str, float]:
         """The keys ratings, users, items, duplicates, min, max and mean."""
         return self._store.describe()
 
+    @interruptible
     def to_arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each rating's user id and item id, as text, and its value."""
         coo = in_memory(self._store)
@@ -121,6 +128,7 @@ def _gather(batch: Batch, reading: Reading) -> Store:
     return gather([batch], reading, _threads_for(len(batch.columns)), "the arrays")
 
 
+@interruptible
 def read_ratings(
     path: Paths,
     *,

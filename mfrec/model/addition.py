@@ -1,5 +1,7 @@
 """Ratings that arrive after training. `update` and fold-in each fit rows to them, and merge those into the model."""
 
+import functools
+
 import numpy as np
 
 from mfrec.data.hold.coo import in_memory
@@ -17,7 +19,7 @@ class Addition:
         self._check_scale()
 
     def _check_scale(self) -> None:
-        low, high, scale = float(self.ratings.value.min()), float(self.ratings.value.max()), self.weights.scale
+        low, high, scale = self.ratings.summary.low, self.ratings.summary.high, self.weights.scale
         margin = (scale.high - scale.low) / 2
         if low < scale.low - margin or high > scale.high + margin:
             warn(
@@ -27,7 +29,27 @@ class Addition:
 
     def pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """The model's index for each rating's user and item."""
-        return self.known[0][self.ratings.user], self.known[1][self.ratings.item]
+        return self.known[0].take(self.ratings.user), self.known[1].take(self.ratings.item)
+
+    @functools.cached_property
+    def unseen(self) -> np.ndarray:
+        """A mask of the pairs that the model does not know yet. Without its lists of seen items, that is all."""
+        return ~self.weights.seen.holds(*self.pairs()) if self.weights.seen else np.ones(len(self.ratings), bool)
+
+    def counts(self, side: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each of the new ratings' ids: its ratings in the model, and those with the unseen pairs added."""
+        old = np.append((self.weights.users, self.weights.items)[side].counts, 0)[self.known[side]]
+        return old, old + np.bincount(
+            (self.ratings.user, self.ratings.item)[side][np.flatnonzero(self.unseen)], minlength=len(old)
+        )
+
+    def grown(self, side: int) -> Side:
+        """The rows that the new ratings touch, as the model has them but for their counts. A new row is zero."""
+        old, present = (self.weights.users, self.weights.items)[side], np.flatnonzero(self.ratings.summary.counts[side])
+        known = self.known[side][present]
+        factors, biases = (own.take(known, 0, mode="clip") for own in (old.factors, old.biases))
+        factors[known == len(old.ids)], biases[known == len(old.ids)] = 0, 0
+        return Side(self.ratings.ids[side].take(present), factors, biases, self.counts(side)[1][present])
 
     def merged(self, fitted: tuple[Side, Side | None], seen: Seen | None, now_seen: np.ndarray) -> Weights:
         """The model with the fitted rows in place of its own, or after them.
@@ -41,5 +63,5 @@ class Addition:
         if seen is None:
             return merged._replace(seen=None)
         users, items = merged.indices(self.ratings)
-        added = self.ratings.columns[now_seen]
+        added = self.ratings.columns[np.flatnonzero(now_seen)]
         return merged._replace(seen=seen.plus(users[added.user], items[added.item], len(merged.users.ids)))

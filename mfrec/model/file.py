@@ -13,7 +13,7 @@ from mfrec.runtime.files import PathLike
 from mfrec.runtime.floats import all_finite
 from mfrec.runtime.tensorfile import Format, expect, stored_config
 
-MODEL = Format("model", 2)
+MODEL = Format("model", 3, checked_from=3)
 
 
 def write_model(path: PathLike, weights: Weights, config: dict[str, Any], history: list[dict[str, Any]]) -> None:

@@ -18,6 +18,7 @@ from mfrec.model.foldin import fold_in
 from mfrec.model.metrics import Metrics, measure_errors, measure_ranking, warn_if_worse_than_mean, warn_of_overlap
 from mfrec.model.weights import Weights
 from mfrec.runtime.files import PathLike, Paths
+from mfrec.runtime.interrupts import interruptible
 
 if TYPE_CHECKING:
     from mfrec.model.ranking import Ranker
@@ -83,6 +84,7 @@ class Model:
             "history": self.history,
         }
 
+    @interruptible
     def predict(self, users: Any, items: Any) -> Any:
         """The rating of each (user, item), as float32. One id pairs with all on the other side; two give a float."""
         user = self._weights.users.ids.lookup([users] if _is_one(users) else users, "user")
@@ -93,6 +95,7 @@ class Model:
         predictions = self._weights.predict(user, item)
         return float(predictions[0]) if _is_one(users) and _is_one(items) else predictions
 
+    @interruptible
     def evaluate(self, ratings: Ratings | Paths, top: int | None = None, *, relevant: float | None = None) -> Metrics:
         """Errors on these ratings; and with `top`, or if the model predicts none, the quality of lists of that length.
 
@@ -125,6 +128,7 @@ class Model:
             for items, scores in zip(lists.items, lists.scores, strict=True)
         ]
 
+    @interruptible
     def recommend(
         self,
         user: Any,
@@ -150,6 +154,7 @@ class Model:
             raise InputError(f"The model has no item {ids[n]!r}. Its ids are such as {known.names[0].as_py()!r}.")
         return items
 
+    @interruptible
     def similar(
         self, item: Any, top: int = 10, *, candidates: Any = None, exclude: Any = None, min_ratings: int | None = None
     ) -> Any:
@@ -159,6 +164,7 @@ class Model:
         lists = self._named(self._ranker.similar(items, options, self._ranker.barriers(options, candidates, exclude)))
         return lists[0] if _is_one(item) else lists
 
+    @interruptible
     def fold_in(self, ratings: Ratings | Paths) -> "Model":
         """A new model that also serves the users in `ratings`. The items stay as they are, so nothing is trained.
 
@@ -167,17 +173,20 @@ class Model:
         store = open_store(ratings, Reading(), need_for(self._settings.loss), solo=True).spelled_as(self._weights.ids)
         return Model(fold_in(self._weights, self._settings, store), self._config, self._history)
 
+    @interruptible
     def export(self, path: PathLike, format: str) -> None:
         """Write "parquet" vectors; or a "libmf" model, with its id map beside it as PATH.ids.csv."""
         if format not in EXPORTS:
             raise InputError(f"Unknown format {format!r}. {suggest(str(format), EXPORTS)}")
         EXPORTS[format](self._weights, path)
 
+    @interruptible
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. An existing file is replaced only once the new one is whole."""
         write_model(path, self._weights, self._config, self._history)
 
 
+@interruptible
 def load(path: PathLike) -> Model:
     return Model(*read_model(path))
 

@@ -6,24 +6,22 @@ import numpy as np
 
 from mfrec.config import Config
 from mfrec.data.hold.record import Columns
-from mfrec.data.hold.store import Store
 from mfrec.errors import InputError
 from mfrec.model.addition import Addition
 from mfrec.model.foldin import loss_weights, solve_rows, solve_users
 from mfrec.model.signals import Trend, present
-from mfrec.model.weights import Seen, Side, Weights
+from mfrec.model.weights import Seen, Weights
 from mfrec.objectives.fitting import Fixed
 
 
-def refresh(old: Weights, config: Config, ratings: Store) -> Weights:
+def refresh(addition: Addition, config: Config) -> Weights:
     """The users of these events are fitted again, new items are fitted to their users, and popularity moves on."""
+    old, coo, unseen = addition.weights, addition.ratings, addition.unseen
     if old.seen is None or old.trend is None:
         raise InputError("A model of lists that was trained with --no-keep-seen cannot be updated. Train it anew.")
-    addition = Addition(old, ratings)
-    coo, unseen = addition.ratings, ~old.seen.holds(*addition.pairs())
     new = coo.columns if coo.columns.time is not None else replace(coo.columns, time=np.full(len(coo), old.trend.now))
     _check_times(old.trend, new.time)
-    weights = addition.merged((_grown(addition, 0, unseen), _grown(addition, 1, unseen)), old.seen, unseen)
+    weights = addition.merged((addition.grown(0), addition.grown(1)), old.seen, unseen)
     indices = weights.indices(coo)
     new = replace(new, user=indices[0][new.user], item=indices[1][new.item], weight=loss_weights(old, config, coo))
     trend = old.trend.plus(new, new.weight / np.float32(config.confidence), len(weights.items.ids))
@@ -47,20 +45,6 @@ def _check_times(trend: Trend, times: np.ndarray) -> None:
             f"These events have times such as {now:.0f}, decades after the model's {trend.now:.0f}. "
             "Are they in the same unit?"
         )
-
-
-def _grown(addition: Addition, side: int, unseen: np.ndarray) -> Side:
-    """The rows that the events touch, with their new counts. A new row starts at zero."""
-    coo, old = addition.ratings, (addition.weights.users, addition.weights.items)[side]
-    rows = (coo.user, coo.item)[side]
-    present = np.unique(rows)
-    known = addition.known[side][present]
-    exists = known < len(old.ids)
-    counts = (
-        old.counts.take(known, mode="clip") * exists + np.bincount(rows[unseen], minlength=len(coo.ids[side]))[present]
-    )
-    factors = old.factors.take(known, 0, mode="clip") * exists[:, None]
-    return Side(coo.ids[side].take(present), factors, np.zeros(len(present), np.float32), counts)
 
 
 def _with_old_events(new: Columns, seen: Seen, confidence: float) -> tuple[np.ndarray, Columns]:

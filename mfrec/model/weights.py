@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mfrec.data.hold.ids import IdMap
+from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap
 from mfrec.data.hold.store import Store
 from mfrec.model.signals import Strength, Trend
 from mfrec.objectives.scale import Scale
@@ -50,6 +50,10 @@ class Seen(NamedTuple):
 
     def holds(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
         """Whether each pair is here."""
+        if len(user) >= WORTH_A_KERNEL // 10:  # each pair brings its user's whole list along
+            from mfrec.data.hold.sparse import are_listed
+
+            return are_listed(self.starts, self.items, user, item)
         users, position = np.unique(user, return_inverse=True)
         lists = self.of(users)
         ours = np.sort(np.append(np.repeat(np.arange(len(users)) << 32, np.diff(lists.starts)) | lists.items, -1))

@@ -30,6 +30,7 @@ class Loss:
     ignores: tuple[str, ...] = ()  # settings that have no effect with it
     needs: Mapping[str, tuple[object, ...]] = {}  # the values that other settings must have
     pointwise = False  # see the subclass
+    quadratic = False  # a row's loss is a parabola, so that an update can be anchored by the old pairs alone
     tries_penalties = False  # whether short runs on a sample choose the default penalty
 
     def scale(self, summary: Any, config: Any) -> Scale:
@@ -82,6 +83,7 @@ class Squared(Pointwise):
     name = "squared"
     purpose = "predicts ratings"
     goal = "ratings"
+    quadratic = True
     tries_penalties = True
 
     @staticmethod

@@ -13,6 +13,7 @@ from mfrec.errors import InputError
 
 CGROUP = Path("/sys/fs/cgroup")
 PROC = Path("/proc")
+BASE_BYTES = 250e6  # the interpreter and its libraries
 _threads = ContextVar("threads", default=0)
 
 
@@ -64,7 +65,13 @@ def memory_limit() -> float:
         return math.inf
     import resource
 
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    limits = [
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+    ]
+    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) > 0:
+        # Libraries, stacks and allocators reserve far more than they touch, and all of it counts against this limit.
+        reserved, resident, *_ = _numbers(PROC / "self/statm") or (0, 0)
+        limits.append(max(1, address_space - (reserved - resident) * os.sysconf("SC_PAGE_SIZE")))
     for path in [*(group / "memory.max" for group in _groups()), CGROUP / "memory/memory.limit_in_bytes"]:
         limits += _numbers(path)
     return min(limit for limit in limits if limit > 0)
@@ -76,5 +83,5 @@ def size_text(size: float) -> str:
 
 def check_memory(size: float, remedy: str) -> None:
     # Reading the limits takes as long as training on 20,000 ratings, and any process that runs has this much.
-    if size > 1e8 and size > (limit := memory_limit()):
+    if size > 5e7 and size > (limit := memory_limit()):
         raise InputError(f"This needs about {size_text(size)} of memory, but only {size_text(limit)} is here. {remedy}")

@@ -29,6 +29,11 @@ class _Cache(FunctionCache):
         with self._guard_against_spurious_io_errors():
             return self._load_overload(sig, target_context)
 
+    def save_overload(self, sig: Any, data: Any) -> None:
+        """A full disk, or a limit on the size of files, only means that the next run compiles again."""
+        with contextlib.suppress(OSError):
+            super().save_overload(sig, data)
+
 
 def awaits_caching(function: Any) -> bool:
     """Whether a kernel has a cache, and has never been compiled into it."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
@@ -14,10 +15,16 @@ from safetensors.numpy import save_file
 from mfrec.config import Config, rule_of, with_present_names
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike, replacing
+from mfrec.runtime.host import cpu_count
+from mfrec.runtime.threads import parallel
 
 
 class _OtherKind(Exception):
     """A file is whole, but of another format. The message names that, if it is one of ours."""
+
+
+class _Mismatch(Exception):
+    """A file is not as it was written. The message names another cause, if there may be one."""
 
 
 class _Newer(Exception):
@@ -27,12 +34,15 @@ class _Newer(Exception):
 class Format(NamedTuple):
     kind: str
     version: int
+    checked_from: int  # the first version whose files all have a checksum
 
     def write(self, path: PathLike, tensors: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> None:
         header = {"format": f"mfrec {self.kind}", "version": str(self.version), "facts": json.dumps(facts)}
+        tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
+        header["checksum"] = checksum(header, tensors)
         with replacing(path) as temporary:
             try:
-                save_file({name: np.ascontiguousarray(array) for name, array in tensors.items()}, temporary, header)
+                save_file(tensors, temporary, header)
             except SafetensorError as error:
                 raise OSError(str(error)) from None
 
@@ -46,11 +56,17 @@ class Format(NamedTuple):
         try:
             with safe_open(os.fspath(path), "numpy") as file:
                 header = file.metadata() or {}
-                self._check_kind(header)
+                if "checksum" not in header:
+                    self._check_kind(header)
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            self._verify(header, tensors)
             yield tensors, json.loads(header["facts"])
         except _OtherKind as error:
-            raise InputError(f"{path} is not an mfrec {self.kind}{error}.") from None
+            raise InputError(
+                f"{path} is {'' if str(error) else 'damaged, or is '}not an mfrec {self.kind}{error}."
+            ) from None
+        except _Mismatch as error:
+            raise InputError(f"{path} is damaged{error}: its content does not match its checksum.") from None
         except _Newer as error:
             raise InputError(f"{path} is from a newer version of mfrec ({error}). Upgrade mfrec.") from None
         except OSError as error:
@@ -58,13 +74,14 @@ class Format(NamedTuple):
         except (SafetensorError, LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} is damaged, or is not an mfrec {self.kind} ({error}).") from None
 
-    def is_kind_of(self, path: PathLike) -> bool:
-        """Whether the file is one of these, of any version."""
-        try:
-            with safe_open(os.fspath(path), "numpy") as file:
-                return (file.metadata() or {}).get("format") == f"mfrec {self.kind}"
-        except (OSError, SafetensorError):
-            return False
+    def _verify(self, header: dict[str, str], tensors: Mapping[str, np.ndarray]) -> None:
+        """The checksum comes first, since damage may also make a file look newer, or of another kind."""
+        if "checksum" in header and header["checksum"] != checksum(header, tensors):
+            newer = header.get("version", "").isdecimal() and int(header["version"]) > self.version
+            raise _Mismatch(", or is from a newer version of mfrec" * newer)
+        self._check_kind(header)
+        if "checksum" not in header and int(header["version"]) >= self.checked_from:
+            raise _Mismatch("")
 
     def _check_kind(self, header: dict[str, str]) -> None:
         found = header.get("format", "")
@@ -72,6 +89,25 @@ class Format(NamedTuple):
             raise _OtherKind(f", but an {found}" if found.startswith("mfrec ") else "")
         if int(header["version"]) > self.version:
             raise _Newer(f"format {header['version']}; this one reads {self.version}")
+
+
+def checksum(header: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> str:
+    """Of the format, the version, the facts, and each tensor's name, type, shape and bytes. It must never change."""
+    names = sorted(tensors)
+    threads = cpu_count() if sum(array.nbytes for array in tensors.values()) > 1 << 22 else 1
+    sums = parallel(lambda name: zlib.crc32(tensors[name].reshape(-1).view(np.uint8).data), names, threads)
+    parts = [[name, tensors[name].dtype.name, tensors[name].shape, own] for name, own in zip(names, sums, strict=True)]
+    listing = json.dumps([*(header.get(key) for key in ("format", "version", "facts")), *parts])
+    return f"{zlib.crc32(listing.encode()):08x}"
+
+
+def format_of(path: PathLike) -> str | None:
+    """What a safetensors file calls itself, such as "mfrec model". None if it cannot be opened as one."""
+    try:
+        with safe_open(os.fspath(path), "numpy") as file:
+            return (file.metadata() or {}).get("format", "")
+    except (OSError, SafetensorError):
+        return None
 
 
 def looks_like_tensors(path: PathLike) -> bool:

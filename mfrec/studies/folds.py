@@ -12,6 +12,7 @@ from mfrec.data.hold.coo import Coo, in_memory
 from mfrec.data.ratings import Ratings, need_to_train, open_store
 from mfrec.errors import InputError
 from mfrec.runtime.files import Paths
+from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.yamlfile import over_config
 from mfrec.training.goal import with_goal
 from mfrec.training.trainer import run_to_end
@@ -77,6 +78,7 @@ def summarize(reports: list[dict[str, Any]]) -> dict[str, Any]:
     return summary | {"folds": reports}
 
 
+@interruptible
 def cross_validate(ratings: Ratings | Paths, folds: int = 5, **settings: Any) -> dict[str, Any]:
     """What `mfrec train --folds K --json` prints: each metric's mean, its deviation, and the report of each fold."""
     folds = Study(folds=folds).folds or 5

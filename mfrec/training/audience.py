@@ -27,23 +27,28 @@ def _norms(arrays: Arrays, rows: Array) -> Array:
     return arrays.xp.sqrt(arrays.xp.einsum("nk,nk->n", rows, rows))
 
 
-def audience_factors(backend: Backend, job: Job, counts: tuple[Array, Array], steps: int) -> Array:
+def audience_factors(backend: Backend, job: Job, counts: tuple[Array, Array], steps: int, start: Array = None) -> Array:
     """[items, AUDIENCE_FACTORS]: the direction of each item's audience among the leading singular vectors of the users.
 
     The matrix has 1 / (sqrt(user's count) * item's count ** 0.25) for each rating, so that neither heavy users nor
-    hits decide it alone. Power iteration needs only the backend's row and column sums.
+    hits decide it alone. Power iteration needs only the backend's row and column sums. From the factors of an earlier
+    model, as `start`, one step is enough.
     """
     arrays, xp = backend.arrays, backend.arrays.xp
     user_counts, item_counts = (arrays.asarray(side, xp.float32) for side in counts)
     per_user, per_item = (side.clip(min=1)[:, None] ** -0.5 for side in (user_counts, item_counts))
-    users = arrays.uniform((len(per_user), AUDIENCE_FACTORS), [job.config.seed, 5]) - 0.5
-    with single_blas():
-        for _ in range(steps):
-            items = backend.sums(1, users * per_user, 0.0)
-            items *= per_item
-            users = _orthonormal(arrays, backend.sums(0, items, 0.0) * per_user)
+
+    def of_items(users: Array) -> Array:
         items = backend.sums(1, users * per_user, 0.0)
         items *= per_item
+        return items
+
+    items = start
+    if start is None:
+        items = of_items(arrays.uniform((len(per_user), AUDIENCE_FACTORS), [job.config.seed, 5]) - 0.5)
+    with single_blas():
+        for _ in range(steps):
+            items = of_items(_orthonormal(arrays, backend.sums(0, items, 0.0) * per_user))
         shares, typical = item_counts / len(job.ratings), _norms(arrays, items).max()
         items -= shares @ items
     scales = xp.sqrt(item_counts / (item_counts + DAMPING))

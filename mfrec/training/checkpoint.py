@@ -9,10 +9,11 @@ import numpy as np
 from mfrec.backends.base import ROW, Job, Rows, State
 from mfrec.config import ADAPTIVE, HARDWARE, Config
 from mfrec.errors import InputError
-from mfrec.runtime.files import PathLike, check_writable, remove_leftovers
-from mfrec.runtime.tensorfile import Format, expect, stored_config
+from mfrec.runtime.files import PathLike, check_writable
+from mfrec.runtime.floats import all_finite
+from mfrec.runtime.tensorfile import Format, expect, format_of, stored_config
 
-CHECKPOINT = Format("checkpoint", 1)
+CHECKPOINT = Format("checkpoint", 2, checked_from=2)
 # The name in the file of each field of Rows.
 _STORED_AS = {field: field for field in Rows._fields} | {
     "updates_per_epoch": "pace",
@@ -25,9 +26,11 @@ _MAY_CHANGE = (*HARDWARE, "keep_seen")
 def claim(path: PathLike) -> None:
     """Make sure that a checkpoint can be written here, and that it would replace nothing but another."""
     check_writable(path)
-    if os.path.exists(path) and os.path.getsize(path) and not CHECKPOINT.is_kind_of(path):
-        raise InputError(f"{path} is damaged, or is not an mfrec checkpoint. Delete it, or name another file.")
-    remove_leftovers(path)
+    if not os.path.exists(path) or not os.path.getsize(path) or (found := format_of(path)) == "mfrec checkpoint":
+        return
+    if found in ("mfrec model", "mfrec prepared index"):
+        raise InputError(f"{path} is an {found}, not an mfrec checkpoint. Name another file for --checkpoint.")
+    raise InputError(f"{path} is damaged, or is not an mfrec checkpoint. Name another file, or move this one away.")
 
 
 class Checkpoint(NamedTuple):
@@ -84,4 +87,5 @@ def _rows(tensors: dict[str, np.ndarray], prefix: str) -> Rows:
     expect(
         all(getattr(rows, part).shape == rows.factors.shape[:1] for part in ("in_fp32", *(ROW.names or ()))), "tables"
     )
+    expect(all(all_finite(part) for part in rows if part.size and part.dtype.kind == "f"), "values")
     return rows

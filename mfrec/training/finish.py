@@ -65,8 +65,11 @@ def _disk_array(length: int, dtype: DTypeLike) -> np.ndarray:
     size = max(length, 1) * np.dtype(dtype).itemsize
     if shutil.disk_usage(tempfile.gettempdir()).free < size:
         raise MfrecError(f"{tempfile.gettempdir()} has no room for {size:,} bytes. Set TMPDIR to a larger disk.")
-    with tempfile.TemporaryFile() as file:
-        return np.asarray(np.memmap(file, dtype, "w+", shape=max(length, 1)))[:length]
+    try:
+        with tempfile.TemporaryFile() as file:
+            return np.asarray(np.memmap(file, dtype, "w+", shape=max(length, 1)))[:length]
+    except OSError as error:
+        raise MfrecError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from None
 
 
 def _seen(ratings: Store, signals: Signals | None) -> Seen:

@@ -5,9 +5,8 @@ from dataclasses import replace
 from mfrec.backends.base import padded
 from mfrec.config import Config
 from mfrec.data.hold.store import Store
-from mfrec.runtime.host import check_memory, memory_limit
+from mfrec.runtime.host import BASE_BYTES, check_memory, memory_limit
 
-_BASE = 250e6  # the interpreter and its libraries
 _PER_ROW = 120  # bytes of ids, counts, bands and state
 
 
@@ -17,7 +16,7 @@ def estimate(ratings: int, rows: int, config: Config) -> float:
     copies = 2 + bool(config.patience)
     per_rating = 12 + 12 + 4 * config.keep_seen  # COO, blocks, seen items
     per_rating += 60 * (config.goal == "lists")  # times and confidences, the events by item too, and sorting by time
-    return _BASE + rows * (copies * per_factor * padded(config.factors) + _PER_ROW) + ratings * per_rating
+    return BASE_BYTES + rows * (copies * per_factor * padded(config.factors) + _PER_ROW) + ratings * per_rating
 
 
 def check_fits(store: Store, config: Config) -> None:

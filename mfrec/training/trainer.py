@@ -26,9 +26,9 @@ from mfrec.model.metrics import (
     warn_if_worse_than_mean,
 )
 from mfrec.model.model import Model
-from mfrec.model.weights import Weights
 from mfrec.runtime.files import Paths
 from mfrec.runtime.host import cpu_count, using_threads
+from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.yamlfile import over_config
 from mfrec.training.biases import biases_alone
 from mfrec.training.checkpoint import Checkpoint, claim
@@ -61,6 +61,7 @@ class Trainer:
         model = trainer.model()
     """
 
+    @interruptible
     def __init__(self, ratings: Ratings | Paths, **settings: Any) -> None:
         self._clock, self._given = Clock(), over_config(settings)
         self._asked, reading, self._run = sort_settings(self._given, Config, Reading, Run)
@@ -149,9 +150,6 @@ class Trainer:
         options, relevant = Ranking(self._run.top), self._run.relevant
         return measure_ranking(ranker, self._held["validation"], options, relevant, baselines=False)["ndcg"]
 
-    def _finish(self, weights: Weights) -> Model:
-        return Model(weights, self.config, self.history)
-
     @functools.cached_property
     def _fingerprints(self) -> dict[str, str]:
         """Of all that steers training beside the config."""
@@ -193,6 +191,7 @@ class Trainer:
     def __iter__(self) -> Iterator[Record]:
         return self
 
+    @interruptible
     def __next__(self) -> Record:
         self._check_ready()
         loop = self._loop
@@ -209,15 +208,19 @@ class Trainer:
             saved.save(self._run.checkpoint)
         return copy.deepcopy(record)
 
+    @interruptible
     def model(self) -> Model:
         """The model as it stands; with patience, as it stood after the best epoch."""
         if self._model is None:
             self._check_ready()
             loop = self._loop
             trend = usual_trend(self._train) if self._ranks and not loop.signals else None
-            self._model = self._finish(to_weights(loop.kept_state, loop, loop.config.keep_seen, trend))
+            self._model = Model(
+                to_weights(loop.kept_state, loop, loop.config.keep_seen, trend), self.config, self.history
+            )
         return self._model
 
+    @interruptible
     def report(self) -> dict[str, Any]:
         """The object that `mfrec train --json` prints, for the model as it stands."""
         loop, model = self._loop, self.model()
@@ -275,6 +278,7 @@ def finished(trainer: Trainer) -> Iterator[Trainer]:
         yield trainer
 
 
+@interruptible
 def train(ratings: Ratings | Paths, **settings: Any) -> Model:
     """Train on all of `ratings`. The settings are the flags of `mfrec train`, with underscores."""
     with finished(Trainer(ratings, **settings)) as trainer:

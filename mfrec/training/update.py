@@ -1,111 +1,150 @@
-"""Adding ratings to a trained model. The old ratings are not needed, and rows without new ones do not change."""
+"""Adding ratings to a trained model: choosing the way, and counting what has been added since training."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from mfrec.backends.base import Backend, Job, State
 from mfrec.config import UPDATE_SETTINGS, Config, Reading, sort_settings
-from mfrec.data.hold.coo import in_memory
-from mfrec.data.hold.store import Store
+from mfrec.data.hold.coo import Coo, in_memory, joined
+from mfrec.data.hold.wild import tamed
 from mfrec.data.ratings import Ratings, need_for, open_store
-from mfrec.errors import InputError, suggest
+from mfrec.errors import InputError, suggest, warn
 from mfrec.model.addition import Addition
 from mfrec.model.model import Model, load, weights_of
 from mfrec.model.refresh import refresh
 from mfrec.model.weights import Weights
 from mfrec.runtime.files import PathLike, Paths
-from mfrec.training.biases import initial_biases
-from mfrec.training.initial import random_rows, weighted_counts
-from mfrec.training.loop import Loop
-from mfrec.training.trainer import Trainer, finished
+from mfrec.runtime.host import cpu_count, using_threads
+from mfrec.runtime.interrupts import interruptible
+from mfrec.training.anchoring import SWEEPS, anchored_update
+from mfrec.training.loop import Record
+from mfrec.training.warmstart import WarmStart, replay_settings
 
-# A row's old ratings hold it in place. They count as (INERTIA * their number)^2 updates in every epoch, so that the
-# row's step falls as 1 / that number.
-INERTIA = 2.0
+STALE = 0.25  # the share of a model's ratings that may come by updates before it is time to train anew
+MOSTLY_KNOWN = 1 / 3  # with this share of known pairs, ratings are being given again; fewer are taken for corrections
+SURPRISE = 3  # an error of this many times the training RMSE shows that a known pair has a new value
+LEAST_REPLAY = 0.9  # of the model's ratings; rows would forget those that a replay lacks
 
 
-def _settings_for(model: Model) -> dict[str, Any]:
-    """The model's own settings, as far as they suit a short run on a few rows."""
-    config = Config.from_dict(model.config)
-    return model.config | {
-        "epochs": -(-config.epochs // 2),  # most rows start trained, and more epochs gain next to nothing
-        "optimizer": "rowwise",
-        "lr": config.lr if config.optimizer == "rowwise" else None,
-        "audience_factors": False,  # a new item has no fixed factors, so it learns them all
-        "precision": "fp16" if model.item_factors.dtype == np.float16 else "fp32",
-        "backend": "cpu",
-        "keep_seen": False,  # the new pairs are added to the model's own lists
-        **dict.fromkeys(("rounding", "patience", "threads", "workers", "address")),
+@interruptible
+def update(
+    model: Model | PathLike, ratings: Ratings | Paths, *, replay: Ratings | Paths | None = None, **settings: Any
+) -> Model:
+    """A new model that also knows these ratings. `replay` has all that it knows already, and makes a better one.
+
+    Settings: epochs, lr, seed, threads, deterministic, and those of reading.
+    """
+    model = model if isinstance(model, Model) else load(model)
+    names = [*UPDATE_SETTINGS, *vars(Reading())]
+    for key in settings.keys() - names:
+        raise InputError(f"update takes no setting {key!r}. {suggest(key, names)}")
+    given = {key: value for key, value in settings.items() if value is not None}
+    (asked, reading), config, old = (
+        sort_settings(given, Config, Reading),
+        Config.from_dict(model.config),
+        weights_of(model),
+    )
+    _check_settings(config, given, replay)
+    own = {key: getattr(asked, key) for key in given.keys() & {*UPDATE_SETTINGS}} | {
+        "threads": asked.threads or cpu_count()
     }
 
+    def opened(source: Ratings | Paths) -> Coo:
+        store = open_store(source, reading, need_for(config.loss), threads=own["threads"]).spelled_as(old.ids)
+        return in_memory(tamed(store) if config.objective.predicts_ratings else store)
 
-class _Updater(Trainer):
-    """A run on the new ratings that starts from the model's rows, and ends by putting them back."""
+    with using_threads(own["threads"]):
+        addition = Addition(old, opened(ratings))
+        whole = None if replay is None else _with_replay(addition, opened(replay))
+        known = int(np.count_nonzero(~addition.unseen))
+        if whole:
+            own = replay_settings((len(addition.ratings) - known) / len(whole.ratings)) | own
+            weights, records = WarmStart(whole, config, own, replaying=True).run()
+        elif config.objective.solver == "als":
+            weights, records = refresh(addition, config), []
+        else:
+            weights, records = _without_replay(addition, config, own, model.history)
+    if config.objective.predicts_ratings:
+        summary = addition.ratings.summary
+        scale = old.scale._replace(low=min(old.scale.low, summary.low), high=max(old.scale.high, summary.high))
+        weights = weights._replace(scale=scale, trend=None)
+    *records, last = [record | {"update": True} for record in records or [{"epoch": 0}]]
+    history = [
+        *model.history,
+        *records,
+        last | {"added": len(addition.ratings) - known, "known": known, "replay": bool(whole)},
+    ]
+    _warn_if_stale(history, weights, config)
+    return Model(weights, model.config, history)
 
-    def __init__(self, old: Model, ratings: Ratings | Paths, settings: dict[str, Any]) -> None:
-        self._old = old
-        super().__init__(ratings, **_settings_for(old) | settings)
 
-    def _read(self, ratings: Ratings | Paths, reading: Reading, threads: int) -> Store:
-        return in_memory(super()._read(ratings, reading, threads).spelled_as(weights_of(self._old).ids))
+def _check_settings(config: Config, given: dict[str, Any], replay: object) -> None:
+    for key in given.keys() & {"epochs", "lr"} if config.objective.solver == "als" else ():
+        raise InputError(f"A model of lists is updated without training, so it takes no --{key}.")
+    if replay is not None and not config.objective.predicts_ratings:
+        raise InputError("--replay is for models of ratings. With the old events at hand, train this model anew.")
 
-    def _begin(self, asked: Config) -> Loop:
-        self._addition = addition = Addition(weights_of(self._old), self._train)
-        old, new = addition.weights, addition.ratings
-        self._unseen = ~old.seen.holds(*addition.pairs()) if old.seen else np.ones(len(new), bool)
-        # For each row of the run, the spare one included: its ratings so far, and with the unseen pairs added.
-        self._old_counts, self._counts = [], []
-        for side, known, rows in zip((old.users, old.items), addition.known, (new.user, new.item), strict=True):
-            self._old_counts.append(counts := np.append(np.append(side.counts, 0)[known], 0))
-            self._counts.append(counts + np.bincount(rows[self._unseen], minlength=len(counts)))
-        scale = old.scale._replace(low=min(old.scale.low, new.summary.low), high=max(old.scale.high, new.summary.high))
-        return Loop(new, asked.resolved(), {}, self._clock, self._warm_start, scale)
 
-    def _warm_start(self, backend: Backend, job: Job, in_fp32: tuple[np.ndarray, np.ndarray]) -> State:
-        config, old = job.config, self._addition.weights
-        users, items = (random_rows(backend.arrays, job.counts[n], in_fp32[n], config, n) for n in (0, 1))
-        for n, (rows, side) in enumerate(((users, old.users), (items, old.items))):
-            trained = np.flatnonzero(self._old_counts[n])
-            rows.factors[trained] = side.factors[self._addition.known[n][trained]]
-            rows.bias[trained] = side.biases[self._addition.known[n][trained]] / old.scale.unit
-            rows.prior[:] = rows.bias
-            rows.updates_per_epoch[:] += (INERTIA * self._old_counts[n]) ** 2
-            rows.reg[:] = config.penalties(self._counts[n])
-        if config.biases and config.objective.predicts_ratings:
-            initial_biases(
-                backend,
-                weighted_counts(backend, job),
-                (users, items),
-                2,
-                (self._old_counts[0] == 0, self._old_counts[1] == 0),
-            )
-        return users, items
+def _with_replay(addition: Addition, earlier: Coo) -> Addition | None:
+    old = addition.weights
+    whole = Addition(old, joined(earlier, addition.ratings))
+    covered = np.minimum(whole.ratings.summary.counts[0], np.append(old.users.counts, 0)[whole.known[0]]).sum()
+    if (share := covered / old.users.counts.sum()) >= LEAST_REPLAY:
+        # Usually the replay has just the model's pairs. The counts show that, which spares looking each one up.
+        whole.unseen = np.r_[np.zeros(len(whole.ratings) - len(addition.ratings), bool), addition.unseen]
+        if old.seen and not all(np.array_equal(whole.counts(n)[1], whole.ratings.summary.counts[n]) for n in (0, 1)):
+            del whole.unseen
+        return whole
+    warn(
+        f"--replay is not used: it has only {share:.0%} of the model's ratings. Give all, those of earlier updates too."
+    )
+    return None
 
-    def _finish(self, weights: Weights) -> Model:
-        users, items = (
-            side._replace(counts=counts[in_run > 0])
-            for side, counts, in_run in zip(weights[:2], self._counts, self._loop.job.counts, strict=True)
+
+def _without_replay(
+    addition: Addition, config: Config, settings: dict[str, Any], history: list[Record]
+) -> tuple[Weights, list[Record]]:
+    old = addition.weights
+    if old.seen is None:
+        warn(
+            "This model was trained with --no-keep-seen, so it cannot tell repeated ratings from new ones, and drifts."
         )
-        merged = self._addition.merged((users, items), self._addition.weights.seen, self._unseen)
-        history = self._old.history + [record | {"update": True} for record in self.history]
-        return Model(merged._replace(scale=weights.scale, trend=None), self._old.config, history)
+    news = _news(addition, history)
+    if news is None:
+        return old, []
+    if old.seen and config.objective.quadratic and "lr" not in settings:
+        return anchored_update(news, config, settings.get("epochs", SWEEPS), settings["threads"])
+    return WarmStart(news, config, settings, replaying=False).run()
 
 
-def update(model: Model | PathLike, ratings: Ratings | Paths, **settings: Any) -> Model:
-    """A new model that also knows these ratings. Settings: epochs, lr, seed, threads, deterministic, and of reading."""
-    model = model if isinstance(model, Model) else load(model)
-    known = [*UPDATE_SETTINGS, *vars(Reading())]
-    for key in settings.keys() - known:
-        raise InputError(f"update takes no setting {key!r}. {suggest(key, known)}")
-    given = {key: value for key, value in settings.items() if value is not None}
-    if (config := Config.from_dict(model.config)).goal == "lists":
-        own, reading = sort_settings(given, Config, Reading)
-        for key in given.keys() & {"epochs", "lr"}:
-            raise InputError(f"A model of lists is updated without training, so it takes no --{key}.")
-        events = open_store(ratings, reading, need_for(config.loss), threads=own.threads).spelled_as(
-            weights_of(model).ids
-        )
-        return Model(refresh(weights_of(model), config, events), model.config, model.history)
-    with finished(_Updater(model, ratings, given)) as updater:
-        return updater.model()
+def _news(addition: Addition, history: list[Record]) -> Addition | None:
+    """Without what the model has learnt already, which it would overfit. It keeps no values to compare them with."""
+    coo, unseen = addition.ratings, addition.unseen
+    known = np.count_nonzero(~unseen)
+    if known < MOSTLY_KNOWN * len(coo):
+        return addition
+    values, kept = coo.value, unseen
+    if usual := next((own["train_rmse"] for own in history[::-1] if "train_rmse" in own and "update" not in own), None):
+        predictions = addition.weights.predict(*addition.pairs())
+        plausible = (values - predictions).clip(-SURPRISE * usual, SURPRISE * usual)
+        values, kept = np.where(unseen, values, values - plausible), unseen | (plausible != values - predictions)
+    warn(
+        f"The model knows {known:,} of these {len(coo):,} pairs already, and leaves out "
+        f"{np.count_nonzero(~kept):,} whose "
+        "values are no surprise to it. If ratings have changed, give the old ones too, with --replay."
+    )
+    return (
+        Addition(addition.weights, replace(coo, columns=replace(coo.columns, value=values)[kept]))
+        if kept.any()
+        else None
+    )
+
+
+def _warn_if_stale(history: list[Record], weights: Weights, config: Config) -> None:
+    added = 0
+    for record in history:
+        added = 0 if record.get("replay") else added + record.get("added", 0)
+    if (share := added / weights.users.counts.sum()) >= STALE:
+        replay = ", or update it with --replay" * config.objective.predicts_ratings
+        warn(f"{share:.0%} of this model's ratings have come by updates. It is time to train it anew{replay}.")

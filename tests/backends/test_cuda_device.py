@@ -25,6 +25,7 @@ def host(monkeypatch, tmp_path):
     monkeypatch.setattr(device, "_python_headers", lambda: str(tmp_path))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(backends, "GPU_WORK", 0)
+    monkeypatch.setattr(backends, "has_gpu", lambda: True)
     return tmp_path
 
 

@@ -1,5 +1,6 @@
 import hashlib
 import http.server
+import re
 import threading
 import zipfile
 from functools import partial
@@ -35,7 +36,7 @@ def test_fetch_prints_the_terms_and_the_path_and_downloads_once(cli, mirror, mon
 
 def test_a_wrong_or_missing_download_leaves_nothing(cli, mirror, tmp_path):
     assert "hash" in cli("fetch", "ml-100k", status=1).err
-    assert "404" in cli("fetch", "ml-1m", status=1).err
+    assert re.search("404.*--mirror", cli("fetch", "ml-1m", status=1).err)
     mirror.rename(mirror.with_stem("ml-latest-small"))
     assert "not the archive" in cli("fetch", "ml-latest-small", status=1).err
     assert not list((tmp_path / "data").iterdir())

@@ -8,6 +8,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import mfrec
+from mfrec.runtime.tensorfile import checksum
 from tests.helpers import handmade, ratings_of, same_factors
 
 
@@ -85,7 +86,8 @@ def test_foreign_files_are_refused(tmp_path, tensors, header, message):
     handmade([[1]], [[1]], seen=[(0, 0)]).save(path)
     with safe_open(path, "numpy") as file:
         header = file.metadata() | header
-    save_file(load_file(path) | tensors, path, header)
+    tensors = load_file(path) | tensors
+    save_file(tensors, path, header | {"checksum": checksum(header, tensors)})
     with pytest.raises(mfrec.InputError, match=message):
         mfrec.load(path)
 
@@ -106,7 +108,8 @@ def test_a_setting_from_a_newer_release_is_not_called_damage(tmp_path, small, co
         with safe_open(path, "numpy") as file:
             header = file.metadata()
         facts = json.loads(header["facts"])
-        save_file(load_file(path), path, header | {"facts": json.dumps(facts | {"config": facts["config"] | config})})
+        header["facts"] = json.dumps(facts | {"config": facts["config"] | config})
+        save_file(load_file(path), path, header | {"checksum": checksum(header, load_file(path))})
     for opening in (lambda: mfrec.load(paths["model"]), lambda: mfrec.train(small, **run)):
         with pytest.raises(mfrec.InputError, match=message):
             opening()

@@ -34,7 +34,7 @@ def _event(events: Sparse, n: int, stop: int, width: int) -> tuple[int, f32]:
 
 
 @helper
-def _add_gradients(events: Sparse, row: int, other: Array, vector: Array, target: f32, result: Array) -> f32:
+def add_gradients(events: Sparse, row: int, other: Array, vector: Array, target: f32, result: Array) -> f32:
     """result += sum of w * (q . vector - target) * q over a row's events. Returns the sum of w * (that error)^2.
 
     Four events go together, so that their sums overlap in time, and they share the loads of `vector` and `result`.
@@ -67,7 +67,7 @@ def _add_gradients(events: Sparse, row: int, other: Array, vector: Array, target
 
 
 @helper
-def _dot(a: Array, b: Array) -> f32:
+def dot(a: Array, b: Array) -> f32:
     products = simd.zeros(LANES)
     for k in range(0, len(a), LANES):
         products = products + simd.load(a, k, LANES) * simd.load(b, k, LANES)
@@ -91,20 +91,20 @@ def _solve_rows(
             spread += events.weights[np.uint64(n)] * shares[np.uint32(events.indices[np.uint64(n)])]
         for k in range(len(p)):
             gradient[k], direction[k] = (spectrum[k] + penalty) * p[k], 0
-        loss += _dot(gradient, p) - penalty * _dot(p, p)
-        loss += _add_gradients(events, row, other, p, f32(1), gradient)
+        loss += dot(gradient, p) - penalty * dot(p, p)
+        loss += add_gradients(events, row, other, p, f32(1), gradient)
         previous = f32(1)
         for _ in range(steps):
             for k in range(len(p)):
                 scaled[k] = gradient[k] / (spread * spectrum[k] + penalty)
-            size = _dot(gradient, scaled)
+            size = dot(gradient, scaled)
             if size < f32(1e-20):
                 break
             for k in range(len(p)):
                 direction[k] = size / previous * direction[k] - scaled[k]
                 product[k] = (spectrum[k] + penalty) * direction[k]
-            _add_gradients(events, row, other, direction, f32(0), product)
-            step, previous = size / _dot(direction, product), size
+            add_gradients(events, row, other, direction, f32(0), product)
+            step, previous = size / dot(direction, product), size
             for k in range(len(p)):
                 p[k] += step * direction[k]
                 gradient[k] += step * product[k]

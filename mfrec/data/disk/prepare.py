@@ -35,7 +35,7 @@ from mfrec.data.read.files import read_batches
 from mfrec.data.read.gather import check_ids, checked_rule
 from mfrec.data.read.roles import ColumnFinder, Need
 from mfrec.errors import InputError
-from mfrec.runtime.files import PathLike, Paths, as_list, name_of, remove_leftovers, replacing
+from mfrec.runtime.files import PathLike, Paths, as_list, name_of, replacing
 from mfrec.runtime.host import cpu_count
 
 PART = 6_000_000  # ratings that are sorted at a time
@@ -132,13 +132,12 @@ def _check_target(folder: Path, sources: Paths) -> None:
         not folder.is_dir() or set(os.listdir(folder)) - {INDEX, RATINGS, *OPTIONAL_FILES.values()}
     ):
         raise InputError(f"{folder} exists and holds something other than prepared ratings. Give a new folder.")
-    if not os.access(folder.resolve().parent, os.W_OK):
+    if not folder.resolve().parent.is_dir() or not os.access(folder.resolve().parent, os.W_OK):
         raise InputError(f"Cannot write {folder}: the folder above it is missing or read-only.")
 
 
 def prepare(sources: Paths, folder: PathLike, reading: Reading, need: Need, bands: int | None = None) -> Prepared:
     _check_target(Path(folder), sources)
-    remove_leftovers(folder)
     with replacing(folder) as target:
         target.mkdir()
         spill, parts = (target.with_name(f"{target.name}.{role}") for role in ("spill", "parts"))
@@ -157,6 +156,7 @@ def prepare(sources: Paths, folder: PathLike, reading: Reading, need: Need, band
         stored = DiskBlocks(sides, target, np.r_[0, np.cumsum(sizes)], spilled.optional)
         repeats = int(spilled.counts[0].sum() - sizes.sum())
         write_index(target, Prepared(spilled.ids, repeats, stored, spilled.optional, spilled.origin))
+        del stored  # Windows renames no folder while a file in it is mapped
     prepared = open_prepared(folder)
     if not prepared.origin.unrated:
         warn_of_values(prepared, name_of(sources))

@@ -2,7 +2,9 @@
 
 import functools
 import os
+import zlib
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +20,7 @@ from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike
 from mfrec.runtime.tensorfile import Format, expect
 
-PREPARED = Format("prepared index", 2)
+PREPARED = Format("prepared index", 3, checked_from=3)
 INDEX, RATINGS = "mfrec-index.safetensors", "mfrec-ratings.bin"
 # Each optional column has a file of its own, in the order of RATINGS, so that a run reads only those that it uses.
 OPTIONAL_FILES = {name: f"mfrec-{name}s.bin" for name in OPTIONAL}
@@ -34,6 +36,10 @@ def _stamp(path: Path) -> tuple[int, int]:
     if not path.is_file():
         raise InputError(f"Cannot read {path}. On a cluster, every node must see the folder at this path.")
     return path.stat().st_size, path.stat().st_mtime_ns
+
+
+def checksum_of(part: np.ndarray) -> int:
+    return zlib.crc32(part.view(np.uint8).data)
 
 
 class Cut(NamedTuple):
@@ -57,7 +63,8 @@ class DiskBlocks(Blocks):
         self.plan = Plan(self.bands, 0, 1, by_user=True)
         self._paths = {"ratings": folder / RATINGS} | {name: folder / OPTIONAL_FILES[name] for name in optional}
         self._stamps = {name: _stamp(path) for name, path in self._paths.items()}
-        self._checked: set[tuple[int, int]] = set()
+        self.checksums: dict[str, np.ndarray] = {}  # of each file's blocks; a folder before version 3 has none
+        self._checked: set[tuple[str, int]] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "mapped"} | {"_checked": set()}
@@ -90,14 +97,25 @@ class DiskBlocks(Blocks):
     def of_users(self, bands: range) -> "DiskBlocks":
         return self.changed(sizes=self.sizes * np.isin(np.arange(self.bands), bands)[:, None])
 
+    def part(self, name: str, number: int) -> np.ndarray:
+        """What one file holds of a block. It is verified when it is first read, as kernels check no bounds."""
+        part = self.mapped[name][self.starts[number] : self.starts[number + 1]]
+        if (name, number) not in self._checked:
+            if self.checksums and checksum_of(part) != self.checksums[name][number]:
+                raise self._damage(name, "its content does not match its checksum")
+            if name == "ratings":
+                a, b = divmod(number, self.bands)
+                possible = sorting.within(part, len(self.sides[0][a]), len(self.sides[1][b]))
+            else:
+                possible = np.isfinite(part).all() and not (name == "weight" and (part < 0).any())
+            if not possible:
+                raise self._damage(name, f"it holds an impossible {name.removesuffix('s')}")
+            self._checked.add((name, number))
+        return part
+
     def _whole_block(self, a: int, b: int) -> np.ndarray:
-        """With the optional columns that the plan asks for. Kernels check no bounds, so that is done here."""
-        rows = slice(*self.starts[a * self.bands + b :][:2])
-        block = self.mapped["ratings"][rows]
-        if (a, b) not in self._checked:
-            if not sorting.within(block, len(self.sides[0][a]), len(self.sides[1][b])):
-                raise self._damage("ratings", "it holds an impossible rating")
-            self._checked.add((a, b))
+        """With the optional columns that the plan asks for."""
+        block = self.part("ratings", a * self.bands + b)
         if self.bounds:
             block = block.copy()
             block["value"] = block["value"].clip(*self.bounds)
@@ -107,9 +125,7 @@ class DiskBlocks(Blocks):
         for name in REQUIRED:
             packed[name] = block[name]
         for name in self.plan.optional:
-            column = self.mapped[name][rows]
-            if not np.isfinite(column).all() or (name == "weight" and (column < 0).any()):
-                raise self._damage(name, f"it holds an impossible {name}")
+            column = self.part(name, a * self.bands + b)
             packed[name] = column / np.float32(self.plan.weight_unit) if name == "weight" else column
         return packed
 
@@ -176,6 +192,9 @@ class Prepared(Store):
 def write_index(folder: Path, ratings: Prepared) -> None:
     summary, stored = ratings.summary, ratings._stored
     tensors = {"block_starts": stored.starts}
+    for name, file in stored.mapped.items():
+        sums = [checksum_of(file[start:stop]) for start, stop in pairwise(stored.starts)]
+        tensors[f"{name}_checksums"] = np.array(sums, np.uint32)
     for name, ids, bands, counts in zip(("user", "item"), ratings.ids, stored.sides, summary.counts, strict=True):
         tensors |= ids.tensors(name)
         tensors |= {f"{name}_counts": counts, f"{name}_rows": bands.rows, f"{name}_band_starts": bands.starts}
@@ -205,6 +224,9 @@ def open_prepared(folder: PathLike) -> Prepared:
         expect(optional == tuple(name for name in OPTIONAL if name in optional), "columns")
         origin = Origin(**facts["origin"]) if "origin" in facts else _ORIGIN_OF_VERSION_1
         stored = DiskBlocks(sides, Path(folder).resolve(), starts, optional)
+        if "ratings_checksums" in tensors:
+            stored.checksums = {name: tensors[f"{name}_checksums"] for name in ("ratings", *optional)}
+            expect(all(own.shape == (len(starts) - 1,) for own in stored.checksums.values()), "checksums")
         ratings = Prepared(ids, int(facts["duplicates"]), stored, optional, origin)
         counts = tensors["user_counts"], tensors["item_counts"]
         expect(

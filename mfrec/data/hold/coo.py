@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mfrec.data.hold.ids import IdMap
+from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap
 from mfrec.data.hold.record import Columns
+from mfrec.data.hold.repeats import resolve_repeats
 from mfrec.data.hold.store import Origin, Store, held_out_count
 from mfrec.errors import InputError
 from mfrec.runtime.host import check_memory, cpu_count
-from mfrec.runtime.threads import cut, parallel
+from mfrec.runtime.threads import beside, cut, parallel
 
 if TYPE_CHECKING:  # blocks need Numba, which a command that only reads ratings should not wait for
     from mfrec.data.hold.blocks import Bands, Blocks, Plan
@@ -106,6 +107,29 @@ def in_memory(ratings: Store) -> Coo:
     )
     columns = Columns.concatenate(list(ratings.batches(ratings.optional)))
     return Coo(columns, ratings.ids, ratings.duplicates, ratings.origin)
+
+
+def joined(first: Coo, second: Coo) -> Coo:
+    """Both sets, without their times. Of a pair that both have, the second's counts, and all of its come last."""
+    (users, (user,)), (items, (item,)) = (
+        ours.extended([theirs.names]) for ours, theirs in zip(first.ids, second.ids, strict=True)
+    )
+    parts = [first.columns, replace(second.columns, user=user.take(second.user), item=item.take(second.item))]
+    weighted = first.origin.named_weights or second.origin.named_weights
+    for n, (part, origin) in enumerate(zip(parts, (first.origin, second.origin), strict=True)):
+        weight = part.weight if origin.named_weights else np.ones(len(part), np.float32) if weighted else None
+        parts[n] = replace(part, weight=weight, time=None)
+    whole = Coo(Columns.concatenate(parts), (users, items), origin=Origin(named_weights=weighted))
+    return without_repeats(whole, "last", cpu_count())
+
+
+def without_repeats(whole: Coo, rule: str, threads: int) -> Coo:
+    """Most sets have none, so they are summed up meanwhile. Both take one thread. `whole` is used up."""
+    overlap = threads > 1 and len(whole) >= WORTH_A_KERNEL and rule != "count"
+    summing = beside(lambda: overlap and whole.summary, threads if overlap else 1)
+    kept = resolve_repeats(whole.columns, whole.ids, rule)
+    summing()
+    return whole if kept is whole.columns else Coo(kept, whole.ids, len(whole) - len(kept), whole.origin)
 
 
 def renumbered(source: Store, columns: Columns, users: np.ndarray, items: np.ndarray) -> Coo:

@@ -6,8 +6,10 @@ import pyarrow.compute as pc
 from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap, to_arrow, to_numpy
 from mfrec.data.hold.record import Columns
 from mfrec.errors import InputError
+from mfrec.runtime.host import check_memory
 from mfrec.runtime.threads import cut
 
+BYTES_PER_REPEAT = 40  # of the keys, rows and orders that resolve it
 _SLICE = 1 << 22
 _CACHED_BYTES = 1 << 22
 _SORT_BYTES = 1 << 28  # users are taken in as many turns as keep their keys within this
@@ -101,6 +103,8 @@ def resolve_repeats(columns: Columns, ids: tuple[IdMap, IdMap], rule: str) -> Co
             f"User {ids[0].names[user].as_py()!r} rated item {ids[1].names[item].as_py()!r} more than once "
             f"({len(repeated):,} repeats in all). Choose --duplicates last, first, latest, mean, sum or count."
         )
+    size = sum(column.nbytes for column in columns.arrays().values()) + BYTES_PER_REPEAT * len(repeated)
+    check_memory(size, f"{len(repeated):,} rows repeat an earlier user and item. Remove those first.")
     rows = _rows_with(repeated, columns, items)
     keys = _keys(columns.user[rows], columns.item[rows], items, dtype)
     order = np.lexsort((columns.time[rows], keys) if rule == "latest" else (keys,))

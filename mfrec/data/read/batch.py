@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     origin: Origin
     distinct: bool = False  # no name is there twice, as one may be once its padding is trimmed
     dropped: int = 0  # rows whose ratings were --missing
+    expected: int = 0  # rows that this file and those before it will have, by how much of it has been read
     doubts: tuple[str, ...] = ()  # to warn of; a thread that parses must not, as that would mix up their order
 
 

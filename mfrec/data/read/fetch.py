@@ -44,7 +44,7 @@ def fetch(name: str, folder: str, mirror: str | None = None) -> Path:
             packed.extractall(folder)  # every time, which also mends an unpacking that was cut short
     except (zipfile.BadZipFile, KeyError):
         archive.unlink()
-        raise MfrecError(f"{url} is not the archive of {name}.") from None
+        raise MfrecError(f"{url} is not the archive of {name}. --mirror URL names another source.") from None
     except (OSError, ValueError) as error:
-        raise MfrecError(f"Cannot fetch {url}: {error}") from None
+        raise MfrecError(f"Cannot fetch {url}: {error}. --mirror URL names another source.") from None
     return Path(folder) / SETS[name].ratings

@@ -25,9 +25,10 @@ MOST_THREADS = 16  # one thread decodes the text and merges the ids, and it cann
 
 def read_batches(paths: Paths, columns: ColumnFinder, threads: int) -> Iterator[Batch]:
     """All rows of the files in order."""
-    kinds, timed = set(), set()
+    kinds, timed, rows = set(), set(), 0
     with closing(open_sources(paths)) as sources:  # type: ignore[type-var]
         for source in sources:
+            before = rows
             for batch in _read_source(source, columns, min(threads, MOST_THREADS), len(as_list(paths)) > 1):
                 kinds.add(batch.rated)
                 if len(kinds) > 1 and columns.need in (Need.ANY, Need.LISTS):
@@ -36,7 +37,9 @@ def read_batches(paths: Paths, columns: ColumnFinder, threads: int) -> Iterator[
                 timed.add(batch.columns.time is not None)
                 if len(timed) > 1 and batch.origin.why_no_times == Origin().why_no_times:
                     batch = batch._replace(origin=batch.origin._replace(why_no_times="Not every file has them."))
-                yield with_origin(batch, columns)
+                rows += len(batch.columns)
+                expected = batch.expected or int((rows - before) / max(source.share_read(), 1e-9))
+                yield with_origin(batch._replace(expected=before + expected), columns)
 
 
 def _read_source(source: Source, columns: ColumnFinder, threads: int, one_of_many: bool) -> Iterator[Batch]:

@@ -6,16 +6,15 @@ import numpy as np
 import pyarrow as pa
 
 from mfrec.config import Reading
-from mfrec.data.hold.coo import Coo
-from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap
+from mfrec.data.hold.coo import Coo, without_repeats
+from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.record import OPTIONAL, Columns
-from mfrec.data.hold.repeats import resolve_repeats
+from mfrec.data.hold.repeats import BYTES_PER_REPEAT
 from mfrec.data.hold.store import Origin
 from mfrec.data.read.batch import Batch, Numbering, joint_origin
 from mfrec.data.read.doubts import warn_of_ids, warn_of_values
 from mfrec.errors import InputError
-from mfrec.runtime.host import check_memory
-from mfrec.runtime.threads import beside
+from mfrec.runtime.host import BASE_BYTES, check_memory
 
 
 def gather(batches: Iterable[Batch], reading: Reading | None, threads: int, source: str) -> Coo:
@@ -30,8 +29,7 @@ def gather(batches: Iterable[Batch], reading: Reading | None, threads: int, sour
         arrays = {name: column for name, column in arrays.items() if name in batch.columns.arrays()}
         start = len(arrays["value"])
         size = start + len(batch.columns)
-        per_rating = 4 + sum(column.itemsize for column in arrays.values())  # 4 for finding repeats
-        check_memory(size * per_rating, "Run 'mfrec prepare' once, and use the folder that it writes.")
+        _check_room(size, max(size, batch.expected), arrays, numbering.ids, reading is not None)
         for name, column in arrays.items():
             if start:
                 column.resize(size, refcheck=False)  # the allocator moves pages, so nothing is held twice
@@ -44,19 +42,19 @@ def gather(batches: Iterable[Batch], reading: Reading | None, threads: int, sour
     whole = Coo(columns, ids, 0, origin or Origin())
     if reading is None:
         return whole
-    ratings = _without_repeats(whole, checked_rule(reading, whole.origin, columns.optional), threads)
+    ratings = without_repeats(whole, checked_rule(reading, whole.origin, columns.optional), threads)
     if rated:
         warn_of_values(ratings, source)
     return ratings
 
 
-def _without_repeats(whole: Coo, rule: str, threads: int) -> Coo:
-    """Most sets have none, so they are summed up meanwhile. Both take one thread."""
-    overlap = threads > 1 and len(whole) >= WORTH_A_KERNEL and rule != "count"
-    summing = beside(lambda: overlap and whole.summary, threads if overlap else 1)
-    kept = resolve_repeats(whole.columns, whole.ids, rule)
-    summing()
-    return whole if kept is whole.columns else Coo(kept, whole.ids, len(whole) - len(kept), whole.origin)
+def _check_room(size: int, expected: int, arrays: dict[str, np.ndarray], ids: list[IdMap], resolving: bool) -> None:
+    """Refuse as soon as the first `size` ratings show that all will not fit. Those beyond all pairs of ids repeat."""
+    repeats = max(0, 1 - len(ids[0]) * len(ids[1]) / size) * resolving
+    per_rating = 4 + sum(column.itemsize for column in arrays.values()) + repeats * BYTES_PER_REPEAT  # 4 to find those
+    if expected * per_rating > 1e7:
+        remedy = "Remove the repeated rows." if repeats > 0.5 else "Run 'mfrec prepare' once, and use its folder."
+        check_memory(BASE_BYTES + expected * per_rating, f"That is for about {expected:,} ratings. {remedy}")
 
 
 def checked_rule(reading: Reading, origin: Origin, optional: tuple[str, ...]) -> str:

@@ -6,7 +6,7 @@ import re
 import sys
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ class Source(NamedTuple):
     stream: Any  # of bytes, decompressed. It can seek if it is Parquet or npz.
     form: str | None  # one of those two, if its first bytes say so
     among_others: bool  # it is one of several in a folder or an archive
+    share_read: Callable[[], float]  # of its bytes, if it is text; 1 if that is not known
 
 
 @contextmanager
@@ -36,6 +37,8 @@ def reading_from(name: str) -> Iterator[None]:
     """zipfile raises RuntimeError for an encrypted file or an unknown compression."""
     try:
         yield
+    except MemoryError:  # Arrow's is also an ArrowException
+        raise
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, pa.ArrowException) as error:
         raise InputError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -69,27 +72,31 @@ def open_sources(paths: Paths) -> Iterator[Source]:
     for path in (files := _list_files(paths)):
         name = "standard input" if path == "-" else path
         with reading_from(name), open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            yield from _unpacked(file, name, len(files) > 1 and path not in map(str, as_list(paths)))
+            among_others = len(files) > 1 and path not in map(str, as_list(paths))
+            yield from _unpacked(file, name, among_others, os.fstat(file.fileno()).st_size)
 
 
 def _kind(stream: Any, signatures: dict[bytes, str]) -> str | None:
     return next((kind for magic, kind in signatures.items() if stream.peek(8).startswith(magic)), None)
 
 
-def _unpacked(stream: Any, name: str, among_others: bool, in_archive: bool = False) -> Iterator[Source]:
+def _unpacked(stream: Any, name: str, among_others: bool, size: int, in_archive: bool = False) -> Iterator[Source]:
+    def share_read(raw: Any = stream) -> float:
+        return raw.tell() / size if size and not raw.closed and raw.seekable() else 1
+
     seekable = stream.seekable() and not in_archive
     if compression := _kind(stream, _COMPRESSIONS):
         stream, seekable = io.BufferedReader(pa.CompressedInputStream(stream, compression)), False
     form = _kind(stream, _CONTAINERS)
     stream = io.BytesIO(stream.read()) if form and not seekable else stream
     if form != "zip":
-        yield Source(name, stream, form, among_others)
+        yield Source(name, stream, form, among_others, (lambda: 1) if form else share_read)
         return
     with zipfile.ZipFile(stream) as archive:
         members = sorted(member.filename for member in archive.infolist() if not member.is_dir())
         if members and all(member.endswith(".npy") for member in members):
             stream.seek(0)
-            yield Source(name, stream, "npz", among_others)
+            yield Source(name, stream, "npz", among_others, lambda: 1)
             return
         if {"[Content_Types].xml", "mimetype"} & set(members):
             raise InputError(f"{name} is a workbook. Save the sheet with the ratings as CSV.")
@@ -98,6 +105,5 @@ def _unpacked(stream: Any, name: str, among_others: bool, in_archive: bool = Fal
         members = _with_ratings([own for own in members if not any(map(_NOT_DATA.fullmatch, PurePath(own).parts))])
         for member in members:
             with archive.open(member) as file:
-                yield from _unpacked(
-                    io.BufferedReader(file), f"{name}/{member}", among_others or len(members) > 1, True
-                )
+                several, size = among_others or len(members) > 1, archive.getinfo(member).file_size
+                yield from _unpacked(io.BufferedReader(file), f"{name}/{member}", several, size, in_archive=True)

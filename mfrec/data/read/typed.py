@@ -83,7 +83,7 @@ def read_parquet(stream: Any, name: str, columns: ColumnFinder) -> Iterator[Batc
             {role: rows[key] for role, key in keys.items()},
             columns.reading,
             lambda bad: f"{name}, row {start + bad.row}, column '{keys[bad.role]}'",  # noqa: B023
-        )
+        )._replace(expected=file.metadata.num_rows * (not columns.reading.missing))
         start += rows.num_rows
 
 
