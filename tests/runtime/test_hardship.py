@@ -102,7 +102,7 @@ def test_a_file_that_cannot_fit_is_refused_from_its_start(write, monkeypatch, ro
     path, seen, check = write(gzip.compress(rows) * 30_000), [], gather._check_room
     monkeypatch.setattr(host, "memory_limit", lambda: 6e8), monkeypatch.setattr(text, "CHUNK", 1 << 20)
     monkeypatch.setattr(gather, "_check_room", lambda size, *rest: seen.append(size) or check(size, *rest))
-    with pytest.raises(mfrec.InputError, match="needs about.*That is for about"):
+    with pytest.raises(mfrec.InputError, match="needs about.*That is for at least"):
         mfrec.read_ratings(path)
     assert max(seen) < 3e6
 

@@ -54,7 +54,7 @@ def _check_room(size: int, expected: int, arrays: dict[str, np.ndarray], ids: li
     per_rating = 4 + sum(column.itemsize for column in arrays.values()) + repeats * BYTES_PER_REPEAT  # 4 to find those
     if expected * per_rating > 1e7:
         remedy = "Remove the repeated rows." if repeats > 0.5 else "Run 'mfrec prepare' once, and use its folder."
-        check_memory(BASE_BYTES + expected * per_rating, f"That is for about {expected:,} ratings. {remedy}")
+        check_memory(BASE_BYTES + expected * per_rating, f"That is for at least {expected:,} ratings. {remedy}")
 
 
 def checked_rule(reading: Reading, origin: Origin, optional: tuple[str, ...]) -> str:
