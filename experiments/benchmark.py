@@ -25,11 +25,23 @@ SYNTHETIC = [
     "reading",
     "verifying",
     "topn",
+    "serving",
     "kernels",
     "disk",
     "cluster",
 ]
-REAL = ["time_to_rmse", "other_peers", "start", "accuracy", "lists", "lists_speed", "updates", "nightly", "races"]
+REAL = [
+    "time_to_rmse",
+    "other_peers",
+    "start",
+    "accuracy",
+    "lists",
+    "lists_speed",
+    "updates",
+    "nightly",
+    "exchange",
+    "races",
+]
 
 
 def publish(name, table):

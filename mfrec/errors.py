@@ -1,14 +1,54 @@
 """What mfrec raises and warns about. Each message is written for the user and says what to do."""
 
+import contextlib
 import difflib
 import importlib
+import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
+
+# Messages are written with flags. Outside the command line, those are turned into keyword arguments.
+_speaking_flags = False
+_WORDS = (
+    "auto|cpu|cuda|ray|fp16|fp32|switch|mascot|mpt|muppet|afp|lists|ratings|squared|softmax|confidence|rowwise|sgd|adam"
+)
+_WORDS += "|table|nested|libfm|text|time|last|latest|random|users|nearest|empty|na|n/a|null|none|user|_"
+_FLAG = re.compile(
+    r"'mfrec [^']*'|(?<![\w'\"=/-])--(?P<no>no-)?(?P<name>[a-z]+(?:-[a-z]+)*)"
+    rf"(?: (?P<value>'[^']*'|[\w.]+[=,]\w[\w=,]*\w|\d+,\d+|-?\d+(?:\.\d+)?(?:e[+-]\d+)?|(?:{_WORDS})\b))?"
+)
+
+
+@contextlib.contextmanager
+def speaking_flags(wanted: bool = True) -> Iterator[None]:
+    """For all threads."""
+    global _speaking_flags
+    before, _speaking_flags = _speaking_flags, wanted
+    try:
+        yield
+    finally:
+        _speaking_flags = before
+
+
+def _as_keyword(flag: re.Match[str]) -> str:
+    if not flag["name"]:
+        return flag[0]
+    name, value = flag["name"].replace("-", "_"), flag["value"]
+    if flag["no"] or not value:
+        return name + "=False" * bool(flag["no"]) + (f" {value}" if value else "")
+    return f"{name}={value}" if re.fullmatch(r"'.*'|[\d.e+-]+", value) else f"{name}={value!r}"
+
+
+def spelled(message: str) -> str:
+    return message if _speaking_flags else _FLAG.sub(_as_keyword, message)
 
 
 class MfrecError(Exception):
     """The job could not be done."""
+
+    def __str__(self) -> str:
+        return spelled(super().__str__())
 
 
 class InputError(MfrecError, ValueError):
@@ -24,7 +64,7 @@ class MfrecWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, MfrecWarning, stacklevel=3)
+    warnings.warn(spelled(message), MfrecWarning, stacklevel=3)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

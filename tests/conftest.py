@@ -9,6 +9,7 @@ from hypothesis import settings
 import mfrec
 from mfrec.cli import run
 from mfrec.data.synthetic import synthesize
+from mfrec.errors import speaking_flags
 from tests.helpers import Result
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -17,6 +18,13 @@ settings.load_profile("quick")
 # Triton reads this when kernels are defined. Without a GPU, the shipped kernels run through its interpreter.
 if not shutil.which("nvidia-smi") and importlib.util.find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def flags_in_messages():
+    """Tests read messages as they are written. test_notebook.py covers how Python spells them."""
+    with speaking_flags():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -49,7 +49,9 @@ def test_examples(page, cli):
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
-        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)]
+        assert not anchor or anchor in [
+            title.lower().replace("'", "").replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", text)
+        ]
 
 
 def test_everything_public_is_in_the_manual():

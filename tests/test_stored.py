@@ -1,5 +1,6 @@
 """Files that releases have written. They are never made anew: a new format version adds a folder."""
 
+import ast
 import json
 import re
 import shutil
@@ -61,8 +62,18 @@ def test_a_prepared_folder_holds_its_ratings(path):
 @stored("interface-*.txt")
 def test_whatever_a_release_offered_is_still_there(path):
     now = interface()
-    # None stands for a setting's default, so a parameter whose default has become None is called as before.
-    gone = {line for line in path.read_text().splitlines() if not {line, re.sub("=.* at ", "=None at ", line)} & now}
+    # None stands for a setting's default, so a parameter whose default has become None is called as before. So is
+    # one that was required, and may now be left out.
+    now |= {re.sub(r"(takes \w+)=None at", r"\1 at", line) for line in now}
+    needs = dict(line.split(" needs ") for line in now if " needs [" in line)
+
+    def kept(line):
+        name, _, required = line.partition(" needs ")
+        if name in needs:
+            return set(ast.literal_eval(needs[name])) <= set(ast.literal_eval(required))
+        return {line, re.sub("=.* at ", "=None at ", line)} & now
+
+    gone = [line for line in path.read_text().splitlines() if not kept(line)]
     assert sorted(gone) == []
 
 

@@ -47,11 +47,9 @@ def run():
         f"implicit, {THREADS} BLAS threads": lambda: theirs(THREADS),
     }
     spent = race({name: lambda work=work: seconds(work) for name, work in entrants.items()})
-    one = np.median([seconds(lambda user=user: model.recommend(user)) for user in model.user_ids[:2000]])
     rows = [[name, f"{value:.2f} s"] for name, value in spent.items()]
     rows += [["Entries equal to implicit's", f"{(lists == theirs(1)).mean():.3%}"]]
     rows += [
         ["mfrec's arrays beyond the model", f"{peak / 1e6:.0f} MB"],
-        ["One user from Python", f"{one * 1e3:.2f} ms"],
     ]
     yield "topn", table(["Top 10 for all users, ML-10M shape, k=128", ""], rows)

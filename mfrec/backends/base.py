@@ -13,7 +13,7 @@ import numpy as np
 from mfrec.backends.arrays import Array, Arrays
 from mfrec.config import ADAPTIVE, Config
 from mfrec.data.hold.store import Store
-from mfrec.errors import InputError
+from mfrec.errors import InputError, spelled
 from mfrec.objectives.scale import Scale
 
 FP16, FP32, MIXED = 16, 32, 0  # how tables are stored; MIXED has some rows in each precision
@@ -29,7 +29,7 @@ class Unavailable(InputError):
         self.cause, self.remedy = cause, remedy
 
     def __str__(self) -> str:
-        return f"--backend cuda cannot run: {self.cause}. {self.remedy} Or use --backend cpu."
+        return spelled(f"--backend cuda cannot run: {self.cause}. {self.remedy} Or use --backend cpu.")
 
 
 @dataclass(frozen=True)

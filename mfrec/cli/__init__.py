@@ -11,17 +11,27 @@ import typer
 import mfrec
 from mfrec.cli import data, interrupt, lists, models, streams, studies, training
 from mfrec.cli.output import note
-from mfrec.errors import InputError, MfrecError
+from mfrec.errors import InputError, MfrecError, speaking_flags
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for panel, commands in {
     "Train": [training.train, training.update, studies.tune, studies.experiment, training.warm],
-    "Use a model": [models.evaluate, models.predict, lists.recommend, lists.similar, models.export],
+    "Use a model": [
+        models.evaluate,
+        models.predict,
+        lists.recommend,
+        lists.similar,
+        models.serve,
+        models.export,
+        models.import_,
+    ],
     "Data": [data.inspect, data.split, data.prepare, data.fetch, data.synth],
 }.items():
     for command in commands:
         takes_ids = command in (lists.recommend, lists.similar)
-        app.command(rich_help_panel=panel, context_settings={"ignore_unknown_options": takes_ids})(command)
+        app.command(
+            command.__name__.rstrip("_"), rich_help_panel=panel, context_settings={"ignore_unknown_options": takes_ids}
+        )(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -40,7 +50,7 @@ def _root(
 
 def run(arguments: list[str]) -> int:
     """One command line. Returns the exit status."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), speaking_flags():
         warnings.simplefilter("always", mfrec.MfrecWarning)
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
         try:

@@ -8,6 +8,7 @@ import mfrec
 from mfrec.cli.options import Json, ModelPath, RatingsPaths, TableOut, with_flags
 from mfrec.cli.output import check_out, flat_baselines, note, print_facts, print_rows
 from mfrec.config import Reading
+from mfrec.errors import require
 
 
 @with_flags(Reading)
@@ -56,10 +57,38 @@ def export(
     model: ModelPath,
     format: Annotated[str, typer.Option(help="libmf, with an id map in FILE.ids.csv; or parquet vectors.")],
     out: Annotated[str, typer.Option(metavar="FILE", help="The file to write.")],
+    keep_ids: Annotated[bool, typer.Option("--keep-ids", help="libmf: use the integer ids as row numbers.")] = False,
+    include_seen: Annotated[
+        bool, typer.Option("--include-seen", help="Add each user's seen items: a column, or FILE.seen.csv for libmf.")
+    ] = False,
 ) -> None:
     """Write a model for LIBMF, or as vectors for a vector database."""
     from mfrec.model.export import id_map_path
 
     check_out(out, model)
-    mfrec.load(model).export(out, format.lower())
+    mfrec.load(model).export(out, format.lower(), keep_ids=keep_ids, include_seen=include_seen)
     note(f"Wrote {out}" + (f" and {id_map_path(out)}." if format.lower() == "libmf" else "."))
+
+
+def import_(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A model file of another tool.")],
+    out: Annotated[str, typer.Option(metavar="MODEL", help="Save the model to this file.")],
+    format: Annotated[str, typer.Option(help="Only libmf, whose row numbers become the ids.")] = "libmf",
+) -> None:
+    """Read a model that LIBMF has trained."""
+    check_out(out, file)
+    mfrec.load(file, format=format.lower()).save(out)
+    note(f"Saved the model to {out}. It predicts what LIBMF does, and does not know which items a user has seen.")
+
+
+def serve(
+    model: ModelPath,
+    host: Annotated[str, typer.Option(help="The address to listen on. There is no authentication.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8000,
+) -> None:
+    """Answer HTTP requests for lists and predictions. A replaced model file is taken up without a restart."""
+    for module in ("fastapi", "uvicorn"):
+        require(module, "serve", "mfrec serve")
+    from mfrec.serve.running import run
+
+    run(model, host, port, note)

@@ -9,10 +9,9 @@ import numpy as np
 
 from mfrec.config import Config, Reading, Run
 from mfrec.data.hold.coo import in_memory
-from mfrec.data.hold.ids import as_column
 from mfrec.data.hold.store import Store
-from mfrec.data.read.batch import Batch, parse_batch, with_origin
 from mfrec.data.read.files import read_batches
+from mfrec.data.read.frames import batch_of, collected, frame_batch, gathered, is_frame, labels_of
 from mfrec.data.read.gather import gather
 from mfrec.data.read.roles import ColumnFinder, Need
 from mfrec.data.read.typed import sparse_columns
@@ -21,6 +20,7 @@ from mfrec.objectives.losses import LOSSES
 from mfrec.runtime.files import Paths, as_list, name_of
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.interrupts import interruptible
+from mfrec.runtime.notebook import html_table
 
 
 class Ratings:
@@ -34,6 +34,11 @@ class Ratings:
 
     def __repr__(self) -> str:
         return "<Ratings: {ratings:,} by {users:,} users of {items:,} items>".format(**self.describe())
+
+    def _repr_html_(self) -> str:
+        first, ids = next(self._store.batches())[:5], self._store.ids
+        rows = zip(ids[0].take(first.user).texts, ids[1].take(first.item).texts, first.value.tolist(), strict=True)
+        return html_table("Ratings", self.describe().items()) + html_table("", rows, ("user", "item", "rating"))
 
     @classmethod
     @interruptible
@@ -53,9 +58,9 @@ class Ratings:
         given = {"user": users, "item": items, "rating": ratings, "timestamp": timestamps, "weight": weights}
         reading = Reading(duplicates=duplicates, missing=missing, time_format=time_format)  # type: ignore[arg-type]
         given = {role: own for role, own in given.items() if own is not None or role in ("user", "item")}
-        batch = _batch_of(given, reading)
+        batch = batch_of(given, reading)
         batch = batch._replace(origin=batch.origin._replace(named_weights=weights is not None))
-        return cls(_gather(batch, reading))
+        return cls(gathered(batch, reading))
 
     @classmethod
     @interruptible
@@ -71,27 +76,19 @@ class Ratings:
         time_format: str | None = None,
     ) -> "Ratings":
         """From a pandas or Polars frame or an Arrow table. Columns are found as in a file with a header."""
-        labels = list(getattr(frame, "column_names", None) or getattr(frame, "columns", ()))
-        if not labels:
-            raise InputError(f"Expected a data frame, not {type(frame).__name__}.")
+        frame = collected(frame)
         given: dict[str, Any] = {"duplicates": duplicates, "missing": missing, "time_format": time_format}
         reading = Reading(columns=columns, weights=weights, **given)
         # Two columns are pairs with the rating 1, whatever the goal.
-        need = Need.EVENTS if len(labels) == 2 and not goal else need_to_train({"goal": goal})
-        finder = ColumnFinder(reading, need, extras=True)
-        if labels == list(range(len(labels))) and not finder.names:
-            roles = finder.by_position(len(labels), "The frame")
-        else:
-            roles = finder.in_header([str(label) for label in labels], "The frame")
-        batch = _batch_of({role: frame[labels[n]] for role, n in finder.wanted(roles).items()}, reading)
-        return cls(_gather(with_origin(batch, finder), reading))
+        need = Need.EVENTS if len(labels_of(frame)) == 2 and not goal else need_to_train({"goal": goal})
+        return cls(gathered(frame_batch(frame, ColumnFinder(reading, need, extras=True)), reading))
 
     @classmethod
     @interruptible
     def from_sparse(cls, matrix: Any, *, duplicates: str = "last") -> "Ratings":
         """From a SciPy matrix: row numbers are the user ids, column numbers the item ids."""
         reading = Reading(duplicates=duplicates)
-        return cls(_gather(_batch_of(sparse_columns(matrix), reading), reading))
+        return cls(gathered(batch_of(sparse_columns(matrix), reading), reading))
 
     @interruptible
     def split(self, share: float = 0.1, *, seed: int = 0, by: str = "random") -> tuple["Ratings", "Ratings"]:
@@ -112,20 +109,7 @@ class Ratings:
         return coo.ids[0].texts[coo.user], coo.ids[1].texts[coo.item], coo.value.copy()
 
 
-def _batch_of(given: Mapping[str, Any], reading: Reading) -> Batch:
-    columns = {role: as_column(values, role) for role, values in given.items()}
-    if len({len(column) for column in columns.values()}) > 1:
-        lengths = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())
-        raise InputError(f"The columns differ in length: {lengths}.")
-    return parse_batch(columns, reading, threads=_threads_for(len(columns["user"])))
-
-
-def _threads_for(rows: int) -> int:
-    return cpu_count() if rows > 300_000 else 1
-
-
-def _gather(batch: Batch, reading: Reading) -> Store:
-    return gather([batch], reading, _threads_for(len(batch.columns)), "the arrays")
+Source = Ratings | Paths | Any  # the last is a data frame or a SciPy matrix
 
 
 @interruptible
@@ -163,19 +147,25 @@ def need_to_train(settings: Mapping[str, Any]) -> Need:
 
 
 def open_store(
-    source: Ratings | Paths,
+    source: Source,
     reading: Reading,
     need: Need = Need.RATINGS,
     extras: bool = False,
     threads: int | None = None,
     solo: bool = False,
 ) -> Store:
-    """The store behind Ratings, or read from paths. Pairs to predict keep their repeats.
+    """The store behind Ratings, or read from a frame, a matrix or paths. Pairs to predict keep their repeats.
 
     `extras` and `solo` are ColumnFinder's.
     """
     if isinstance(source, Ratings):
         return source._store
+    finder = ColumnFinder(reading, need, extras or reading.duplicates == "latest", solo)
+    resolving = None if need is Need.PAIRS else reading
+    if is_frame(source):
+        return gathered(frame_batch(collected(source), finder), resolving)
+    if hasattr(source, "tocoo"):
+        return gathered(batch_of(sparse_columns(source), reading), resolving)
     paths = as_list(source)
     if any(isinstance(path, str | os.PathLike) and os.path.isdir(path) for path in paths):
         from mfrec.data.disk.prepared import is_prepared, open_prepared
@@ -185,10 +175,9 @@ def open_store(
                 raise InputError("A prepared folder is read alone. Prepare all the files together.")
             return open_prepared(paths[0])
     threads = threads or cpu_count()
-    batches = read_batches(source, ColumnFinder(reading, need, extras or reading.duplicates == "latest", solo), threads)
-    return gather(batches, None if need is Need.PAIRS else reading, threads, name_of(source))
+    return gather(read_batches(source, finder, threads), resolving, threads, name_of(source))
 
 
-def open_held_out(source: Ratings | Paths, reading: Reading, loss: str, threads: int | None = None) -> Store:
+def open_held_out(source: Source, reading: Reading, loss: str, threads: int | None = None) -> Store:
     """Ratings to test on. Weights play no part in that, so their file need not have the events that --weights names."""
     return open_store(source, replace(reading, weights=None), need_for(loss), threads=threads)  # type: ignore[arg-type]

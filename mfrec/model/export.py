@@ -5,9 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from mfrec.data.disk.writers import write_csv, write_parquet
-from mfrec.model.weights import Weights
+from mfrec.data.disk.writers import write_csv, write_parquet, write_tables
+from mfrec.data.hold.ids import IdMap, to_arrow, to_numpy
+from mfrec.errors import InputError, warn
+from mfrec.model.frames import typed
+from mfrec.model.weights import Seen, Side, Weights
 from mfrec.runtime.files import PathLike, replacing
 from mfrec.runtime.threads import cut
 
@@ -34,11 +38,15 @@ def _vectors(weights: Weights) -> Iterator[tuple[str, np.ndarray, pa.Array, np.n
             )
 
 
-def export_parquet(weights: Weights, path: PathLike) -> None:
+def export_parquet(weights: Weights, path: PathLike, keep_ids: bool, include_seen: bool) -> None:
     def tables() -> Iterator[pa.Table]:
-        for kind, _, ids, vectors in _vectors(weights):
+        for kind, indices, ids, vectors in _vectors(weights):
             column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
-            yield pa.table({"kind": [kind] * len(ids), "id": ids.cast(pa.string()), "vector": column})
+            columns = {"kind": [kind] * len(ids), "id": ids.cast(pa.string()), "vector": column}
+            if include_seen and weights.seen:
+                seen = weights.seen.of(indices) if kind == "user" else Seen.nothing(len(indices))
+                columns["seen"] = pa.LargeListArray.from_arrays(seen.starts, weights.items.ids.take(seen.items).names)
+            yield pa.table(columns)
 
     with replacing(path) as temporary:
         write_parquet(temporary, tables())
@@ -48,7 +56,46 @@ def id_map_path(path: PathLike) -> str:
     return f"{os.fspath(path)}.ids.csv"
 
 
-def export_libmf(weights: Weights, path: PathLike) -> None:
+def _as_row_numbers(ids: IdMap) -> np.ndarray | None:
+    numbers = typed(ids.names, "int32")
+    return to_numpy(numbers, np.int32) if numbers.type == pa.int32() and pc.min(numbers).as_py() >= 0 else None
+
+
+def _by_id(side: Side, numbers: np.ndarray) -> Side:
+    """With a row for every number up to the largest id. Those between the ids are zero, as unknown ones are to us."""
+    count = int(numbers.max()) + 1
+    if count > 100 * len(numbers) + 100_000:
+        raise InputError(f"--keep-ids would write {count:,} rows for {len(numbers):,} ids. Use the id map instead.")
+    parts = [np.zeros((count, *own.shape[1:]), own.dtype) for own in side[1:]]
+    for part, own in zip(parts, side[1:], strict=True):
+        part[numbers] = own
+    return Side(IdMap(to_arrow(np.arange(count)).cast(pa.large_string())), *parts)
+
+
+def _rows_for_libmf(weights: Weights, keep_ids: bool) -> Weights:
+    users, items = map(_as_row_numbers, weights.ids)
+    if users is None or items is None:
+        if keep_ids:
+            raise InputError("--keep-ids needs ids that are all whole numbers from 0, without leading zeros.")
+    elif keep_ids:
+        return weights._replace(users=_by_id(weights.users, users), items=_by_id(weights.items, items))
+    elif any((own != np.arange(len(own))).any() for own in (users, items)):
+        warn(
+            "LIBMF takes the ids in a test file for row numbers, so it would misread files with this model's ids. "
+            "Export with --keep-ids, or translate them with the id map."
+        )
+    return weights
+
+
+def _seen_tables(weights: Weights, seen: Seen) -> Iterator[pa.Table]:
+    for rows in cut(len(weights.users.ids), 1 << 15):
+        lists = seen.of(users := np.arange(rows.start, rows.stop))
+        user = weights.users.ids.column(np.repeat(users, np.diff(lists.starts)))
+        yield pa.table({"user": user, "item": weights.items.ids.column(lists.items)})
+
+
+def export_libmf(weights: Weights, path: PathLike, keep_ids: bool, include_seen: bool) -> None:
+    original, weights = weights, _rows_for_libmf(weights, keep_ids)
     with replacing(path) as model, replacing(id_map_path(path)) as id_map:
         with model.open("w", newline="\n") as file:
             for kind, indices, _, vectors in _vectors(weights):
@@ -57,6 +104,8 @@ def export_libmf(weights: Weights, path: PathLike) -> None:
                     file.write(f"f 0\n{sizes}\nb {weights.scale.mean:.9g}\n")
                 line = ("p" if kind == "user" else "q") + "%d T" + " %.9g" * vectors.shape[1]
                 np.savetxt(file, np.column_stack([indices, vectors]), line)
+        if include_seen and original.seen:
+            write_tables(f"{os.fspath(path)}.seen.csv", _seen_tables(original, original.seen))
         with id_map.open("wb") as ids_file:
             sides = {"user": weights.users.ids, "item": weights.items.ids}
             tables = (

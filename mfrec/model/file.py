@@ -24,7 +24,7 @@ def write_model(path: PathLike, weights: Weights, config: dict[str, Any], histor
     if weights.seen:
         tensors |= {"seen_starts": weights.seen.starts, "seen_items": weights.seen.items}
     scale = {name: value if math.isfinite(value) else None for name, value in weights.scale._asdict().items()}
-    facts: dict[str, Any] = {**scale, "config": config, "history": history}
+    facts: dict[str, Any] = {**scale, "config": config, "history": history, "id_types": weights.id_types}
     if trend := weights.trend:
         tensors["item_popularity"] = trend.popularity
         facts["trend"] = {"now": trend.now, "half_life": trend.half_life if trend.timed else None}
@@ -33,9 +33,9 @@ def write_model(path: PathLike, weights: Weights, config: dict[str, Any], histor
     MODEL.write(path, tensors, facts)
 
 
-def read_model(path: PathLike) -> tuple[Weights, dict[str, Any], list[dict[str, Any]]]:
+def read_model(path: PathLike, mapped: bool = False) -> tuple[Weights, dict[str, Any], list[dict[str, Any]]]:
     """Checked so far that no kernel can index out of bounds."""
-    with MODEL.read(path) as (tensors, facts):
+    with MODEL.read(path, mapped) as (tensors, facts):
         config = stored_config(facts["config"])
         users, items = _side(tensors, "user"), _side(tensors, "item")
         expect(users.factors.shape[1] == items.factors.shape[1] == config.factors, "factors")
@@ -54,7 +54,9 @@ def read_model(path: PathLike) -> tuple[Weights, dict[str, Any], list[dict[str, 
         trend = _trend(tensors["item_popularity"], facts["trend"], len(items.ids)) if "trend" in facts else None
         strength = _strength(facts["strength"]) if "strength" in facts else None
         expect(config.goal != "lists" or (trend and strength), "facts of lists")
-        return Weights(users, items, scale, seen, trend, strength), config.resolved().to_dict(), list(facts["history"])
+        user_type, item_type = map(str, facts.get("id_types", ("", "")))
+        weights = Weights(users, items, scale, seen, trend, strength, (user_type, item_type))
+        return weights, config.resolved().to_dict(), list(facts["history"])
 
 
 def _side(tensors: dict[str, np.ndarray], name: str) -> Side:

@@ -14,6 +14,7 @@ from mfrec.data.hold.store import Store
 from mfrec.errors import InputError, warn
 from mfrec.model.weights import Seen, Weights
 from mfrec.objectives.scale import Scale
+from mfrec.runtime.notebook import html_table
 
 if TYPE_CHECKING:
     from mfrec.model.ranking import Ranker
@@ -41,6 +42,14 @@ class Metrics:
     popularity: dict[str, float] | None = None  # the same five for a list of the most rated items
     recent: dict[str, float] | None = None  # and for a list of what is popular now, if the model knows of times
     baselines: dict[str, float] | None = None  # the RMSE of the `mean` rating, and of the `biases` without factors
+
+    def _repr_html_(self) -> str:
+        rows = []
+        for name, value in vars(self).items():
+            rows += (
+                [(f"{name}: {key}", own) for key, own in value.items()] if isinstance(value, dict) else [(name, value)]
+            )
+        return html_table("Metrics", [row for row in rows if row[1] is not None])
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `mfrec evaluate --json` prints."""

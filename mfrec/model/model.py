@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -9,19 +10,27 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mfrec.config import Config, Ranking, Reading, Run
+from mfrec.data.hold.ids import WORTH_A_KERNEL, as_column, to_arrow, type_name
 from mfrec.data.hold.store import Store
-from mfrec.data.ratings import Ratings, need_for, open_store
+from mfrec.data.ratings import Source, need_for, open_store
+from mfrec.data.read.frames import collected, columns_of
+from mfrec.data.read.roles import ColumnFinder, Need
 from mfrec.errors import InputError, suggest
 from mfrec.model.export import EXPORTS
 from mfrec.model.file import read_model, write_model
+from mfrec.model.filters import narrowed
 from mfrec.model.foldin import fold_in
+from mfrec.model.frames import as_frame, library_of, picked, typed
+from mfrec.model.libmf import read_libmf
 from mfrec.model.metrics import Metrics, measure_errors, measure_ranking, warn_if_worse_than_mean, warn_of_overlap
 from mfrec.model.weights import Weights
-from mfrec.runtime.files import PathLike, Paths
+from mfrec.runtime.files import PathLike
 from mfrec.runtime.interrupts import interruptible
+from mfrec.runtime.notebook import html_table
 
 if TYPE_CHECKING:
     from mfrec.model.ranking import Ranker
+    from mfrec.model.serving import Server
     from mfrec.model.topn import Lists
 
 
@@ -56,6 +65,14 @@ class Model:
 
     def __repr__(self) -> str:
         return "<Model: {users:,} users, {items:,} items, {factors} factors in {dtype}>".format(**self.describe())
+
+    def _repr_html_(self) -> str:
+        facts = {name: value for name, value in self.describe().items() if not isinstance(value, dict | list)}
+        examples = [
+            (f"first {name}", ids.names[0].as_py())
+            for name, ids in zip(("user", "item"), self._weights.ids, strict=True)
+        ]
+        return html_table(f"Model of {self._settings.goal or 'ratings'}", [*facts.items(), *examples])
 
     user_ids = property(lambda self: self._weights.users.ids.texts)
     item_ids = property(lambda self: self._weights.items.ids.texts)
@@ -96,7 +113,7 @@ class Model:
         return float(predictions[0]) if _is_one(users) and _is_one(items) else predictions
 
     @interruptible
-    def evaluate(self, ratings: Ratings | Paths, top: int | None = None, *, relevant: float | None = None) -> Metrics:
+    def evaluate(self, ratings: Source, top: int | None = None, *, relevant: float | None = None) -> Metrics:
         """Errors on these ratings; and with `top`, or if the model predicts none, the quality of lists of that length.
 
         With `relevant`, only ratings of at least that count as hits in a list.
@@ -128,24 +145,124 @@ class Model:
             for items, scores in zip(lists.items, lists.scores, strict=True)
         ]
 
+    @functools.cached_property
+    def _server(self) -> "Server":
+        from mfrec.model.serving import Server
+
+        return Server(self._ranker, self._settings)
+
+    def _answers(self, users: Any, one: bool, top: int, min_ratings: Any, include_seen: bool, *rest: Any) -> Any:
+        from mfrec.model.asking import Request, answers
+
+        return answers(self._ranker, self._server, users, Request(Ranking(top, min_ratings, include_seen), *rest), one)
+
+    def _pairs(self, items: np.ndarray, scores: np.ndarray, cold: bool = False) -> Recommendations:
+        pairs = Recommendations(zip(self.item_ids[items], scores.tolist(), strict=True))
+        pairs.cold = cold
+        return pairs
+
     @interruptible
     def recommend(
         self,
-        user: Any,
+        user: Any = None,
         top: int = 10,
         *,
+        history: Any = None,
         candidates: Any = None,
         exclude: Any = None,
         min_ratings: int | None = None,
         include_seen: bool = False,
+        categories: Any = None,
+        per_category: int | None = None,
     ) -> Any:
-        """The best unseen items for one user, as `Recommendations`; or for a sequence of users, a list of those."""
-        options = Ranking(top, min_ratings, include_seen)  # type: ignore[arg-type]
-        users = self._weights.users.ids.lookup([user] if _is_one(user) else user, "user")
-        lists = self._named(self._ranker.recommend(users, options, self._ranker.barriers(options, candidates, exclude)))
-        for n in np.flatnonzero(users == len(self._weights.users.ids)):
-            lists[n].cold = True
-        return lists[0] if _is_one(user) else lists
+        """The best unseen items for one user, as `Recommendations`; or for a sequence of users, a list of those.
+
+        `history` has items, or a dict of their ratings or weights. An unknown user, or none, is fitted to it; a known
+        one has then seen those too. `candidates` and `exclude` may be dicts by user, and so may `history` for many.
+        """
+        if user is None and history is None:
+            raise InputError("Say for whom, with a user or a history.")
+        one, rest = _is_one(user), (history, candidates, exclude, categories, per_category)
+        users = [user] if one else user if hasattr(user, "__len__") else list(user)
+        lists = [self._pairs(*own) for own in self._answers(users, one, top, min_ratings, include_seen, *rest)]
+        return lists[0] if one else lists
+
+    @interruptible
+    def recommend_frame(
+        self,
+        users: Any = None,
+        top: int = 10,
+        *,
+        history: Any = None,
+        candidates: Any = None,
+        exclude: Any = None,
+        min_ratings: int | None = None,
+        include_seen: bool = False,
+        categories: Any = None,
+        per_category: int | None = None,
+    ) -> Any:
+        """`recommend` as a frame of user, rank, item, score and cold; by default for all users.
+
+        Ids have the types that they were given in, here and in training.
+        """
+        library, (user_type, item_type) = library_of(users), self._weights.id_types
+        if users is None:
+            users = typed(self._weights.users.ids.names, user_type)
+        users = (
+            [users] if _is_one(users) else users if hasattr(users, "dtype") or hasattr(users, "type") else list(users)
+        )
+        rest = history, candidates, exclude, categories, per_category
+        items, scores, cold = [
+            *zip(*self._answers(users, False, top, min_ratings, include_seen, *rest), strict=True)
+        ] or [()] * 3
+        sizes = np.array([*map(len, items)], int)
+        rows = np.repeat(np.arange(len(sizes)), sizes)
+        # A text file gives its ids no type. Whoever has its users as numbers will have its items so too.
+        names = typed(
+            self._weights.items.ids.names,
+            item_type or ("int64" if "int" in type_name(as_column(users, "user")) else ""),
+        )
+        columns = {
+            "user": picked(users, rows),
+            "rank": np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[rows] + 1,
+            "item": names.take(to_arrow(np.concatenate([*items, np.empty(0, np.int32)]))),
+            "score": np.concatenate([*scores, np.empty(0, np.float32)]),
+            "cold": np.array(cold, bool)[rows],
+        }
+        return as_frame(columns, library)
+
+    @interruptible
+    def predict_frame(self, pairs: Any, *, columns: Any = None) -> Any:
+        """A frame like `pairs`, with its columns of users and of items, and then prediction and cold."""
+        frame = collected(pairs)
+        labels = columns_of(frame, ColumnFinder(Reading(columns), Need.PAIRS))
+        user, item = (
+            ids.lookup(frame[labels[role]], role) for ids, role in zip(self._weights.ids, ("user", "item"), strict=True)
+        )
+        found = {"prediction": self._weights.predict(user, item), "cold": ~self._weights.warm(user, item)}
+        return as_frame({label: frame[label] for label in labels.values()} | found, library_of(frame))
+
+    @interruptible
+    def filter(
+        self,
+        candidates: Any = None,
+        *,
+        exclude: Any = None,
+        min_ratings: int | None = None,
+        categories: Any = None,
+        per_category: int | None = None,
+    ) -> Any:
+        """These limits on a list, worked out once. Give the result as `candidates`."""
+        least = Ranking(min_ratings=min_ratings).min_ratings  # type: ignore[arg-type]
+        return narrowed(self._ranker.everything, candidates, exclude, least, categories, per_category)
+
+    @interruptible
+    def explain(self, user: Any, item: Any, top: int = 5) -> Recommendations:
+        """The items in a user's history that add most to an item's score, each with its share of that score."""
+        (index,) = self._weights.users.ids.find_few([user], "user")
+        if index == len(self._weights.users.ids):
+            raise InputError(f"The model has no user {user!r}.")
+        return self._pairs(*self._server.explain(index, self._known_items([item])[0], Ranking(top)))
 
     def _known_items(self, ids: Any) -> np.ndarray:
         ids, known = list(ids), self._weights.items.ids
@@ -161,11 +278,13 @@ class Model:
         """The items nearest to one item by cosine, as `Recommendations`; for a sequence of items, a list of those."""
         options = Ranking(top, min_ratings)  # type: ignore[arg-type]
         items = self._known_items([item] if _is_one(item) else item)
+        if getattr(candidates, "_cap", 0):
+            raise InputError("similar takes no filter with a cap on categories.")
         lists = self._named(self._ranker.similar(items, options, self._ranker.barriers(options, candidates, exclude)))
         return lists[0] if _is_one(item) else lists
 
     @interruptible
-    def fold_in(self, ratings: Ratings | Paths) -> "Model":
+    def fold_in(self, ratings: Source) -> "Model":
         """A new model that also serves the users in `ratings`. The items stay as they are, so nothing is trained.
 
         A file without a column of users has the ratings of one, whose id is "me".
@@ -174,11 +293,16 @@ class Model:
         return Model(fold_in(self._weights, self._settings, store), self._config, self._history)
 
     @interruptible
-    def export(self, path: PathLike, format: str) -> None:
-        """Write "parquet" vectors; or a "libmf" model, with its id map beside it as PATH.ids.csv."""
+    def export(self, path: PathLike, format: str, *, keep_ids: bool = False, include_seen: bool = False) -> None:
+        """Write "parquet" vectors; or a "libmf" model, with its id map beside it as PATH.ids.csv.
+
+        With `keep_ids`, LIBMF's row numbers are the ids themselves. `include_seen` adds each user's seen items.
+        """
         if format not in EXPORTS:
             raise InputError(f"Unknown format {format!r}. {suggest(str(format), EXPORTS)}")
-        EXPORTS[format](self._weights, path)
+        if include_seen and self._weights.seen is None:
+            raise InputError("This model was trained with --no-keep-seen, so it has no seen items to include.")
+        EXPORTS[format](self._weights, path, keep_ids, include_seen)
 
     @interruptible
     def save(self, path: PathLike) -> None:
@@ -187,8 +311,17 @@ class Model:
 
 
 @interruptible
-def load(path: PathLike) -> Model:
-    return Model(*read_model(path))
+def load(path: PathLike, *, mmap: bool = False, format: str = "mfrec") -> Model:
+    """A model file, or with format="libmf" one of LIBMF's.
+
+    With `mmap`, processes share one copy in memory. The file may then be replaced as `save` does, but not overwritten.
+    """
+    if format not in ("mfrec", "libmf"):
+        raise InputError(f"Unknown format {format!r}. {suggest(str(format), ('mfrec', 'libmf'))}")
+    model = Model(*(read_libmf(path) if format == "libmf" else read_model(path, mmap)))
+    if len(model.user_biases) + len(model.item_biases) >= WORTH_A_KERNEL:
+        importlib.import_module("mfrec.model.asking")  # and with it Numba, for which no first request should wait
+    return model
 
 
 def weights_of(model: Model) -> Weights:

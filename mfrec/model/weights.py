@@ -91,6 +91,7 @@ class Weights(NamedTuple):
     seen: Seen | None
     trend: Trend | None = None  # in a model of lists, and in any that was trained to be judged by its lists with times
     strength: Strength | None = None  # in a model of lists
+    id_types: tuple[str, str] = ("", "")  # what the training ids were given as, for frames of results
 
     @property
     def ids(self) -> tuple[IdMap, IdMap]:

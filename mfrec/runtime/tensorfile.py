@@ -18,6 +18,8 @@ from mfrec.runtime.files import PathLike, replacing
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.threads import parallel
 
+_DTYPES = {"U8": "u1", "I32": "<i4", "I64": "<i8", "F16": "<f2", "F32": "<f4"}  # that a model has
+
 
 class _OtherKind(Exception):
     """A file is whole, but of another format. The message names that, if it is one of ours."""
@@ -47,7 +49,7 @@ class Format(NamedTuple):
                 raise OSError(str(error)) from None
 
     @contextmanager
-    def read(self, path: PathLike) -> Iterator[tuple[dict[str, np.ndarray], dict[str, Any]]]:
+    def read(self, path: PathLike, mapped: bool = False) -> Iterator[tuple[dict[str, np.ndarray], dict[str, Any]]]:
         """Yield the tensors and the facts. A missing key or a bad value met in the block means a damaged file."""
         if not os.path.isfile(path):
             raise InputError(f"Cannot read {path}: there is no such file.")
@@ -58,7 +60,7 @@ class Format(NamedTuple):
                 header = file.metadata() or {}
                 if "checksum" not in header:
                     self._check_kind(header)
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                tensors = _mapped(path) if mapped else {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             self._verify(header, tensors)
             yield tensors, json.loads(header["facts"])
         except _OtherKind as error:
@@ -89,6 +91,17 @@ class Format(NamedTuple):
             raise _OtherKind(f", but an {found}" if found.startswith("mfrec ") else "")
         if int(header["version"]) > self.version:
             raise _Newer(f"format {header['version']}; this one reads {self.version}")
+
+
+def _mapped(path: PathLike) -> dict[str, np.ndarray]:
+    """The tensors as views of the file, whose pages all processes share. safetensors itself gives only copies."""
+    content = np.asarray(np.memmap(path, np.uint8, "c"))
+    start = 8 + int(content[:8].view("<u8")[0])
+    entries = {name: own for name, own in json.loads(content[8:start].tobytes()).items() if name != "__metadata__"}
+    return {
+        name: content[start:][slice(*own["data_offsets"])].view(_DTYPES[own["dtype"]]).reshape(own["shape"])
+        for name, own in entries.items()
+    }
 
 
 def checksum(header: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> str:

@@ -9,9 +9,8 @@ import numpy as np
 from mfrec.backends import check_runnable
 from mfrec.config import METRICS, Config, Reading, Run, Study, sort_settings
 from mfrec.data.hold.coo import Coo, in_memory
-from mfrec.data.ratings import Ratings, need_to_train, open_store
+from mfrec.data.ratings import Ratings, Source, need_to_train, open_store
 from mfrec.errors import InputError
-from mfrec.runtime.files import Paths
 from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.yamlfile import over_config
 from mfrec.training.goal import with_goal
@@ -48,7 +47,7 @@ def folds_of(coo: Coo, folds: int, run: Run, seed: int) -> Iterator[tuple[Coo, C
         yield coo.select(place < start), coo.select((place >= start) & (place < start + window))
 
 
-def open_for_folds(ratings: Ratings | Paths, settings: dict[str, Any]) -> tuple[Ratings, dict[str, Any]]:
+def open_for_folds(ratings: Source, settings: dict[str, Any]) -> tuple[Ratings, dict[str, Any]]:
     """The ratings in memory, and the settings with the goal that they lead to."""
     config, reading, run = sort_settings(settings, Config, Reading, Run)
     check_folds(run)
@@ -79,7 +78,7 @@ def summarize(reports: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 @interruptible
-def cross_validate(ratings: Ratings | Paths, folds: int = 5, **settings: Any) -> dict[str, Any]:
+def cross_validate(ratings: Source, folds: int = 5, **settings: Any) -> dict[str, Any]:
     """What `mfrec train --folds K --json` prints: each metric's mean, its deviation, and the report of each fold."""
     folds = Study(folds=folds).folds or 5
     opened, settings = open_for_folds(ratings, over_config(settings))

@@ -22,10 +22,9 @@ from mfrec.config import (
 )
 from mfrec.data.hold.coo import Coo
 from mfrec.data.hold.store import Store
-from mfrec.data.ratings import Ratings, need_to_train, open_held_out, open_store
+from mfrec.data.ratings import Ratings, Source, need_to_train, open_held_out, open_store
 from mfrec.errors import DivergenceError, require
 from mfrec.model.metrics import baselines_of
-from mfrec.runtime.files import Paths
 from mfrec.runtime.host import cpu_count
 from mfrec.training.goal import with_goal
 from mfrec.training.pilot import resolve_for
@@ -50,7 +49,7 @@ class OutOfTime(Exception):
 class Tuner:
     """Settings that the user gave stay fixed. Scores are lower for better: the RMSE, or minus the NDCG."""
 
-    def __init__(self, ratings: Ratings | Paths, settings: Settings) -> None:
+    def __init__(self, ratings: Source, settings: Settings) -> None:
         self.optuna = require("optuna", "tune", "mfrec tune")
         self.asked, self.reading, self.run = sort_settings(settings, Config, Reading, Run)
         check_runnable(self.asked.resolved())
@@ -71,7 +70,7 @@ class Tuner:
         self.default = resolve_for(self.store, replace(self.asked, threads=self.asked.threads or cpu_count()), self.run)
         self._baselines_by_split: dict[Ratings, dict[str, Any]] = {}
 
-    def _open(self, source: Ratings | Paths | None) -> Store | None:
+    def _open(self, source: Source | None) -> Store | None:
         if source is None:
             return None
         return open_held_out(source, self.reading, self.asked.loss, self.asked.threads).spelled_as(self.store.ids)

@@ -27,5 +27,5 @@ def warm_up(settings: dict[str, Any]) -> Iterator[str]:
         own = {key: value for key, value in own.items() if key in vars(Config())}
         for ratings in both:
             with finished(Trainer(ratings, **own | _SHORT)) as trainer:
-                trainer.model().recommend("1")
+                trainer.model().recommend("1"), trainer.model().recommend(range(99))
         yield name

@@ -35,7 +35,9 @@ def to_weights(export: Callable[[], State], loop: Loop, keep_seen: bool, trend: 
                 state[0].factors[rows] = with_recent_taste(state[0].factors[rows], recent[rows], config.recency)
     users, items = (_side(state[n], job.ratings.ids[n], job.counts[n], job.scale.unit) for n in (0, 1))
     trend = trend and trend._replace(popularity=trend.popularity[job.counts[1] > 0])
-    return Weights(users, items, job.scale, seen, trend, signals.strength if signals else None)
+    return Weights(
+        users, items, job.scale, seen, trend, signals.strength if signals else None, job.ratings.origin.id_types
+    )
 
 
 def usual_trend(ratings: Store) -> Trend | None:

@@ -15,7 +15,7 @@ from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.store import Store
 from mfrec.data.hold.weighting import uses_weights
 from mfrec.data.hold.wild import tamed
-from mfrec.data.ratings import Ratings, need_to_train, open_held_out, open_store
+from mfrec.data.ratings import Ratings, Source, need_to_train, open_held_out, open_store
 from mfrec.errors import MfrecError
 from mfrec.model.metrics import (
     Metrics,
@@ -26,7 +26,6 @@ from mfrec.model.metrics import (
     warn_if_worse_than_mean,
 )
 from mfrec.model.model import Model
-from mfrec.runtime.files import Paths
 from mfrec.runtime.host import cpu_count, using_threads
 from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.yamlfile import over_config
@@ -62,7 +61,7 @@ class Trainer:
     """
 
     @interruptible
-    def __init__(self, ratings: Ratings | Paths, **settings: Any) -> None:
+    def __init__(self, ratings: Source, **settings: Any) -> None:
         self._clock, self._given = Clock(), over_config(settings)
         self._asked, reading, self._run = sort_settings(self._given, Config, Reading, Run)
         check_runnable(self._asked.resolved())
@@ -84,7 +83,7 @@ class Trainer:
         self._model: Model | None = None
         self._status = _Status.READY
 
-    def _read(self, ratings: Ratings | Paths, reading: Reading, threads: int) -> Store:
+    def _read(self, ratings: Source, reading: Reading, threads: int) -> Store:
         """The training ratings, which settle the goal if the settings do not."""
         store = open_store(ratings, reading, need_to_train(self._given), self._run.needs_times(self._asked), threads)
         self._asked = sort_settings(with_goal(store, self._given), Config, Reading, Run)[0]
@@ -279,7 +278,7 @@ def finished(trainer: Trainer) -> Iterator[Trainer]:
 
 
 @interruptible
-def train(ratings: Ratings | Paths, **settings: Any) -> Model:
+def train(ratings: Source, **settings: Any) -> Model:
     """Train on all of `ratings`. The settings are the flags of `mfrec train`, with underscores."""
     with finished(Trainer(ratings, **settings)) as trainer:
         return trainer.model()

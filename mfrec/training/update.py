@@ -8,13 +8,13 @@ import numpy as np
 from mfrec.config import UPDATE_SETTINGS, Config, Reading, sort_settings
 from mfrec.data.hold.coo import Coo, in_memory, joined
 from mfrec.data.hold.wild import tamed
-from mfrec.data.ratings import Ratings, need_for, open_store
+from mfrec.data.ratings import Source, need_for, open_store
 from mfrec.errors import InputError, suggest, warn
 from mfrec.model.addition import Addition
 from mfrec.model.model import Model, load, weights_of
 from mfrec.model.refresh import refresh
 from mfrec.model.weights import Weights
-from mfrec.runtime.files import PathLike, Paths
+from mfrec.runtime.files import PathLike
 from mfrec.runtime.host import cpu_count, using_threads
 from mfrec.runtime.interrupts import interruptible
 from mfrec.training.anchoring import SWEEPS, anchored_update
@@ -28,9 +28,7 @@ LEAST_REPLAY = 0.9  # of the model's ratings; rows would forget those that a rep
 
 
 @interruptible
-def update(
-    model: Model | PathLike, ratings: Ratings | Paths, *, replay: Ratings | Paths | None = None, **settings: Any
-) -> Model:
+def update(model: Model | PathLike, ratings: Source, *, replay: Source | None = None, **settings: Any) -> Model:
     """A new model that also knows these ratings. `replay` has all that it knows already, and makes a better one.
 
     Settings: epochs, lr, seed, threads, deterministic, and those of reading.
@@ -50,7 +48,7 @@ def update(
         "threads": asked.threads or cpu_count()
     }
 
-    def opened(source: Ratings | Paths) -> Coo:
+    def opened(source: Source) -> Coo:
         store = open_store(source, reading, need_for(config.loss), threads=own["threads"]).spelled_as(old.ids)
         return in_memory(tamed(store) if config.objective.predicts_ratings else store)
 

@@ -75,6 +75,8 @@ COMMANDS = [
     "similar m --item i0 --out o.tsv",
     "export m --format libmf --out e",
     "export m --format parquet --out e",
+    "export m --format libmf --include-seen --out e.txt",
+    "import e.txt --out i",
     "split r.csv --folds 2 --out parts",
     "tune r.csv --factors 4 --trials 1 --out t.yaml",
     "experiment e.yaml --out results",

@@ -4,13 +4,16 @@ import functools
 import numbers
 import uuid
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mfrec.errors import InputError
+
+if TYPE_CHECKING:
+    from mfrec.data.hold.idtable import IdTable
 
 MAX_IDS = 2**31 - 2  # int32 indices, and one spare row that stands for every unknown id
 
@@ -58,6 +61,8 @@ def as_column(values: Any, role: str) -> pa.Array:
         return to_arrow(values)
     if isinstance(values, str | bytes) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1:
         raise InputError(f"The {role}s must be a one-dimensional sequence.")
+    if hasattr(type(values), "to_arrow"):  # a Polars series
+        values = values.to_arrow()  # type: ignore[attr-defined]
     if not isinstance(values, pa.Array | pa.ChunkedArray):
         values = values if hasattr(values, "__len__") else list(values)
         try:
@@ -88,6 +93,14 @@ def _uuid_texts(column: pa.Array) -> pa.Array:
     coded = column.dictionary_encode()
     texts = [str(uuid.UUID(bytes=value)) for value in coded.dictionary.to_pylist()]
     return pa.array(texts, pa.large_string()).take(coded.indices)
+
+
+def type_name(values: Any) -> str:
+    """What ids were given as: "text", the name of an Arrow type of numbers, or "" if a file did not say."""
+    kind = getattr(values, "type", None)
+    if kind is None:
+        return ""
+    return str(kind) if pa.types.is_integer(kind) or pa.types.is_floating(kind) else "text"
 
 
 def first_true(mask: pa.Array) -> int | None:
@@ -158,9 +171,29 @@ class IdMap:
         if names is self.names:
             return np.arange(len(self), dtype=np.int32)
         if len(names) < 100:  # Arrow would hash all our ids again on every call
+            if len(self) >= WORTH_A_KERNEL and len(names) and "\0" not in "".join(texts := names.to_pylist()):
+                return self.find_few(texts, "id")
             return np.array([self._index.get(name, len(self)) for name in names.to_pylist()], np.int32)
         found = pc.index_in(names, value_set=self.names)
         return to_numpy(found.fill_null(to_arrow(np.array([len(self)], np.int32))[0]), np.int32)
+
+    @functools.cached_property
+    def _table(self) -> "IdTable":
+        from mfrec.data.hold.idtable import IdTable
+
+        return IdTable(*self.tensors("").values())
+
+    def find_few(self, values: Any, role: str) -> np.ndarray:
+        """As `lookup`, in microseconds for a short list of text and integers."""
+        values = (
+            values.tolist() if isinstance(values, np.ndarray) and values.ndim == 1 and len(values) < 5000 else values
+        )
+        few = type(values) in (list, tuple, set) and 0 < len(values) < 5000
+        if few and (types := set(map(type, values))) <= {str, int}:
+            text = "\0".join(map(str, values) if int in types else values)
+            if text.count("\0") == len(values) - 1:
+                return self._table.find(text.encode(errors="surrogatepass"), len(values))
+        return self.lookup(values, role)
 
     def holds_any(self, text: bytes) -> bool:
         """A quick test that spares a search through each id. It may also find the text across two of them."""
@@ -199,7 +232,7 @@ class IdMap:
     @classmethod
     def from_tensors(cls, tensors: dict[str, np.ndarray], prefix: str) -> "IdMap":
         starts, text = tensors[f"{prefix}_id_starts"], tensors[f"{prefix}_id_text"]
-        buffers = [None, pa.py_buffer(starts.astype(np.int64)), pa.py_buffer(text)]
+        buffers = [None, pa.py_buffer(starts.astype(np.int64, copy=False)), pa.py_buffer(text)]
         names = pa.Array.from_buffers(pa.large_string(), len(starts) - 1, buffers)
         names.validate(full=True)
         return cls(names)

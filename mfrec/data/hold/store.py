@@ -28,6 +28,7 @@ class Origin(NamedTuple):
     why_no_times: str = "There is no timestamp column. Name it with --columns."
     why_no_weights: str = ""  # empty unless a column called "weight" could not be read
     event_weights: str = ""  # the --weights that its events were given
+    id_types: tuple[str, str] = ("", "")  # of its users and its items, as ids.type_name gives them
     from_text: bool = False  # its ids come from delimited text, where a leading apostrophe may be an escape
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mfrec.config import Reading
-from mfrec.data.hold.ids import BadValue, Coded, IdMap, as_column, encode, to_arrow
+from mfrec.data.hold.ids import BadValue, Coded, IdMap, as_column, encode, to_arrow, type_name
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Origin
 from mfrec.data.read.roles import HEADER_WEIGHT, ColumnFinder
@@ -64,7 +64,11 @@ def parse_batch(
             weights += [parse_events(columns["event"], events)] if events and "event" in columns else []
     except InputError as error:
         raise InputError(explain(error)) from None
-    origin, time = Origin(from_text=ids is not encode), None
+    typed = columns if ids is encode else {}
+    origin, time = (
+        Origin(id_types=(type_name(typed.get("user")), type_name(typed.get("item"))), from_text=not typed),
+        None,
+    )
     try:
         with rows_of(rows):
             time = parse_times(columns["timestamp"], reading.time_format) if "timestamp" in columns else None

@@ -56,7 +56,7 @@ def _list_files(paths: Paths) -> list[str]:
     for path in as_list(paths):
         if not isinstance(path, str | os.PathLike):
             found = f"{type(paths).__name__} of " * (path is not paths) + type(path).__name__
-            raise InputError(f"Expected Ratings or a path, not {found}. See Ratings.from_arrays.")
+            raise InputError(f"Expected Ratings, a data frame or a path, not {found}. See Ratings.from_arrays.")
         if os.path.isdir(path):
             inside = sorted(entry for entry in Path(path).iterdir() if not _NOT_DATA.fullmatch(entry.name))
             if not inside:

@@ -1,0 +1,58 @@
+"""Reading LIBMF's model files. Their row numbers become the ids."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mfrec.config import MAX_FACTORS, Config
+from mfrec.data.hold.ids import IdMap
+from mfrec.errors import InputError
+from mfrec.model.weights import Side, Weights
+from mfrec.objectives.scale import Scale
+from mfrec.runtime.files import PathLike
+
+# LIBMF predicts the bare product of two known rows, and else its mean. We add the mean always, so one more factor takes
+# it off again. The items' part of that is this small, and so changes no cosine between them.
+_SMALL = 2.0**-10
+
+
+def read_libmf(path: PathLike) -> tuple[Weights, dict[str, Any], list[dict[str, Any]]]:
+    head: dict[str, float] = {}
+    rows: dict[str, dict[int, np.ndarray | None]] = {"p": {}, "q": {}}
+    number = 0
+    try:
+        with open(path, encoding="ascii") as file:
+            for number, words in enumerate(map(str.split, file), 1):  # noqa: B007
+                if words and words[0] in ("f", "m", "n", "k", "b"):
+                    head[words[0]] = float(words[1])
+                elif words:
+                    values = np.array(words[2:], np.float32)
+                    if len(values) != head["k"] or not np.isfinite(values).all():
+                        raise ValueError
+                    rows[words[0][0]][int(words[0][1:])] = {"T": values, "F": None}[words[1]]
+        whole = all(
+            sorted(rows[letter]) == list(range(len(rows[letter]))) and len(rows[letter]) == head[size]
+            for letter, size in ("pm", "qn")
+        )
+        if not whole or not math.isfinite(head["b"]) or not 0 < head["k"] < MAX_FACTORS:
+            raise ValueError
+        users, items = _side(rows["p"], -head["b"] / _SMALL), _side(rows["q"], _SMALL)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, LookupError):
+        raise InputError(f"{path}, line {number}: this is not a whole model of LIBMF with finite factors.") from None
+    config = Config(
+        factors=int(head["k"]) + 1, biases=False, standardize=False, audience_factors=False, keep_seen=False
+    )
+    weights = Weights(users, items, Scale(head["b"], 1.0, -math.inf, math.inf), None, id_types=("int64", "int64"))
+    return weights, config.resolved().to_dict(), []
+
+
+def _side(rows: dict[int, np.ndarray | None], last: float) -> Side:
+    """Without the rows that LIBMF marks as unseen."""
+    kept = {str(number): values for number, values in rows.items() if values is not None}
+    factors = np.pad(np.stack(list(kept.values())), ((0, 0), (0, 1)), constant_values=last)
+    ids = IdMap(pa.array(list(kept), pa.large_string()))
+    return Side(ids, factors, np.zeros(len(kept), np.float32), np.ones(len(kept), np.int64))

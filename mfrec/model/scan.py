@@ -1,0 +1,98 @@
+"""The best items for one vector, exactly, on one thread.
+
+One query is bound by reading the items. So it reads a copy in 8 bits, and computes a true score only where the rough
+one, with the most that rounding can have taken from it, could enter the list.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mfrec.runtime.jit import helper, kernel
+
+Array = np.ndarray
+f32 = np.float32
+_LONGEST = 1000  # a longer list is sorted, since inserting into it takes quadratic time
+_QUERY_STEPS = 8191  # with 1,024 factors of up to 127, the sum of products still fits 32 bits
+_QUERY_ERROR = 0.0025  # of its norm: the most that those steps, and float32, can lose
+
+
+class Sketch(NamedTuple):
+    codes: Array  # int8 [items, factors]
+    units: Array  # float32 [items, 2]: what the codes are multiplied by, and the most that a score is off, by |query|
+
+    @classmethod
+    def of(cls, factors: Array) -> "Sketch":
+        sketch = cls(np.empty(factors.shape, np.int8), np.empty((len(factors), 2), f32))
+        _encode(factors, *sketch)
+        return sketch
+
+
+NO_SKETCH = Sketch(np.empty((0, 1), np.int8), np.empty((0, 2), f32))
+
+
+@kernel
+def _encode(factors: Array, codes: Array, units: Array) -> None:
+    for item in range(len(factors)):
+        row, top, lost, size = factors[item], np.int32(0), np.int32(0), np.int32(0)
+        for k in range(len(row)):  # floats of one sign are ordered as their bits are, and integer loops are vectorised
+            top = max(top, np.int32(f32(row[k]).view(np.int32) & 0x7FFFFFFF))
+        unit = max(np.int32(top).view(f32), f32(1e-30)) / f32(127)
+        for k in range(len(row)):
+            exact = row[k] * (f32(1) / unit)
+            code = np.int32(np.rint(exact))
+            rest = np.int32(abs(exact - f32(code)) * f32(256) + f32(1))
+            codes[item, k], lost, size = code, np.int32(lost + rest * rest), np.int32(size + code * code)
+        units[item, 0], units[item, 1] = unit, unit * (np.sqrt(f32(lost)) / 256 + _QUERY_ERROR * np.sqrt(f32(size)))
+
+
+@helper
+def _is_in(sorted_items: Array, item: int) -> bool:
+    low, high = 0, len(sorted_items)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if sorted_items[middle] < item else (low, middle)
+    return low < len(sorted_items) and sorted_items[low] == item
+
+
+@kernel
+def _scan(query: Array, steps: Array, table: tuple, allowed: Array, skipped: Array, items: Array, best: Array) -> None:
+    """Fill the sorted list `items` and its scores `best`. Ties keep the earlier item. `steps` is room for the query."""
+    (factors, offsets, codes, units), last, top, norm = table, len(best) - 1, f32(1e-30), 0.0
+    for k in range(len(query)):
+        top, norm = max(top, abs(query[k])), norm + np.float64(query[k]) ** 2
+    step, length = top / f32(_QUERY_STEPS), f32(np.sqrt(norm))
+    for k in range(len(query)):
+        steps[k] = np.int32(np.rint(query[k] / step))
+    for n in range(len(allowed)):
+        item = np.uint32(allowed[n])
+        if len(codes):
+            total = np.int32(0)
+            for k in range(len(steps)):
+                total = np.int32(total + np.int32(codes[item, k]) * np.int32(steps[k]))
+            if f32(total) * step * units[item, 0] + length * units[item, 1] + offsets[item] < best[last]:
+                continue
+        exact = 0.0
+        for k in range(len(query)):
+            exact += factors[item, k] * query[k]
+        score, place = f32(exact) + offsets[item], last
+        if score > best[last] and not _is_in(skipped, item):
+            while place and best[place - 1] < score:
+                best[place], items[place] = best[place - 1], items[place - 1]
+                place -= 1
+            best[place], items[place] = score, item
+
+
+def best_for(
+    query: Array, factors: Array, offsets: Array, sketch: Sketch, allowed: Array, skipped: Array, top: int
+) -> tuple[Array, Array]:
+    """(items, scores) by query . factors + offsets, among `allowed` but for `skipped`. Both are rising int32."""
+    top = min(top, len(allowed)) or 1
+    if top > _LONGEST:
+        items = allowed[~np.isin(allowed, skipped)]
+        scores = (factors @ query + offsets)[items]
+        order = np.argsort(-scores, kind="stable")[:top]
+        return items[order], scores[order]
+    items, best = np.full(top, -1, np.int32), np.full(top, -np.inf, f32)
+    _scan(query, np.empty(len(query), np.int16), (factors, offsets, *sketch), allowed, skipped, items, best)
+    return (items, best) if items[-1] >= 0 else (items[items >= 0], best[items >= 0])

@@ -1,0 +1,1 @@
+"""The HTTP server. It uses public members of `Model` only."""

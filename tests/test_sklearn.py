@@ -1,0 +1,65 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.validation import validate_data
+
+import mfrec
+from mfrec.sklearn import MatrixFactorization
+
+pytestmark = pytest.mark.filterwarnings("ignore::mfrec.MfrecWarning")
+FOLDS = KFold(3, shuffle=True, random_state=0)
+
+
+class OnAnyMatrix(MatrixFactorization):
+    """The checks make tables of floats of any width. This turns each row into a user and an item."""
+
+    def _ids(self, X, fitting):
+        X = validate_data(self, X, reset=fitting)
+        ids = np.floor(X[:, [0, -1]].astype(float) * 3).astype(int)
+        width, names = self.n_features_in_, vars(self).pop("feature_names_in_", None)
+        found = super()._ids(ids, True)
+        vars(self).update(n_features_in_=width, **({} if names is None else {"feature_names_in_": names}))
+        return found
+
+
+NOT_FOR_IDS = {
+    "check_regressors_train": "it asks for a fit to ten features, of which two columns of ids keep too little"
+}
+
+
+@parametrize_with_checks([OnAnyMatrix(factors=4, epochs=2, threads=1)], expected_failed_checks=lambda _: NOT_FOR_IDS)
+def test_the_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.fixture(scope="module")
+def frame(sample):
+    return pd.DataFrame(dict(zip(("who", "what", "stars"), sample[0].to_arrays(), strict=True)))
+
+
+def test_a_search_in_a_pipeline(frame):
+    pipeline = make_pipeline(
+        FunctionTransformer(lambda X: X[["who", "what"]]), MatrixFactorization(factors=16, epochs=5)
+    )
+    search = GridSearchCV(pipeline, {"matrixfactorization__reg": [5, 0.02]}, cv=FOLDS).fit(frame, frame.stars)
+    assert search.best_params_ == {"matrixfactorization__reg": 0.02} and search.best_score_ > 0.25
+    fitted = search.best_estimator_[-1]
+    np.testing.assert_array_equal(search.predict(frame[:9]), fitted.model_.predict(frame.who[:9], frame.what[:9]))
+    assert clone(fitted).get_params() == fitted.get_params() and not hasattr(clone(fitted), "model_")
+
+
+def test_arrays_and_lists(frame):
+    X = frame[["who", "what"]].to_numpy(int)
+    errors = -cross_val_score(
+        MatrixFactorization(quick=True), X, frame.stars, cv=FOLDS, scoring="neg_root_mean_squared_error"
+    )
+    assert errors.max() < 0.95 * frame.stars.std()
+    assert cross_val_score(MatrixFactorization(goal="lists", factors=8, reg=2, epochs=3), X, cv=FOLDS).min() > 0.05
+    assert MatrixFactorization(factors=2).fit([["a", 1], ["b", 1]], [2, 4]).predict([["c", 2]]).tolist() == [3]
+    with pytest.raises(mfrec.InputError, match="two columns"):
+        MatrixFactorization().fit(frame, frame.stars)
