@@ -7,7 +7,8 @@ import numpy as np
 
 import mfrec
 from mfrec.config import Config
-from mfrec.errors import InputError, require
+from mfrec.data.read.roles import find_column
+from mfrec.errors import InputError, require, warn
 
 require("sklearn", "sklearn", "mfrec.sklearn")
 
@@ -37,6 +38,8 @@ class MatrixFactorization(RegressorMixin, _Parameters, BaseEstimator):
         if isinstance(X, np.ndarray):
             return X[:, 0], X[:, 1]
         first, second = getattr(X, "column_names", X.columns)
+        if find_column([str(first), str(second)], "user") == 1:
+            warn(f"X has {first!r} and then {second!r}, but its first column is taken for the users.")
         return X[first], X[second]
 
     def _ratings(self, X: Any, y: Any, fitting: bool) -> mfrec.Ratings:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -103,3 +104,16 @@ def test_no_message_of_the_library_keeps_a_flag():
             if isinstance(text, str) and re.search(r"(?<!')--[a-z]", re.sub("'mfrec .*?'", "", spelled(text)))
         ]
     assert not left
+
+
+def test_series_frames_and_uuids_as_arguments():
+    frame = FRAME.assign(movieId=[uuid.UUID(int=n) for n in FRAME.movieId.tolist()])
+    lists = mfrec.train(frame, **SMALL).recommend_frame(frame[["rating", "userId"]][:1], 2)
+    assert len(lists.merge(frame.drop_duplicates("movieId"), left_on="item", right_on="movieId")) == 2
+    model, own = mfrec.train(FRAME, **SMALL), FRAME[:3]
+    assert model.recommend(history=own.set_index("movieId").rating) == model.recommend(history={0: 1, 7: 2, 3: 3})
+    assert model.recommend(history=own.movieId) == model.recommend(history=[0, 7, 3])
+    categories = pd.Series(["a", "a", None, None], [0, 1, 2, 3], "string")
+    assert len(model.recommend("nobody", 20, categories=categories, per_category=1)) == 10
+    wider = mfrec.update(model, pd.DataFrame({"user": [1], "item": [3 * 10**9], "rating": [4]}))
+    assert wider.recommend_frame([2])["item"].dtype == "int64"

@@ -57,6 +57,7 @@ def test_the_routes(server):
         ("/recommend", '{"user": "u0", "min_ratings": -1}', 400, "min_ratings must be"),
         ("/recommend", '{"history": {"i0": NaN}}', 422, "body.history"),
         ("/recommend", '{"history": {"i0": 1e99}}', 400, "not a finite number within"),
+        ("/recommend?top=1", '{"user": "u0"}', 400, "no 'top' in its URL"),
         ("/recommend", '{"user": ', 422, "JSON"),
         ("/similar", '{"item": "zz"}', 400, "no item 'zz'"),
         ("/similar", '{"item": "\\ud800"}', 400, "surrogates"),

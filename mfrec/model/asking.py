@@ -1,6 +1,6 @@
 """From the arguments of `Model.recommend` to lists. Users who share a filter go together, and others one by one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,21 +32,25 @@ class Answer(NamedTuple):
     cold: bool
 
 
-def _by_user(given: Any, name: str) -> dict[str | None, Any] | None:
+def _by_user(given: Any, users: Any) -> dict[str | None, Any] | None:
+    """None unless it is a dict of each user's items. In one of counts, scores or reasons, the keys are the items."""
     if not isinstance(given, Mapping):
         return None
-    if any(isinstance(own, float | bool) or own is None for own in given.values()):
-        raise InputError(f"As a dict, {name} must give the items of each user.")
-    return {id_text(user): own for user, own in given.items()}
+    by_user = {id_text(user): own for user, own in given.items()}
+    several = [isinstance(own, ItemFilter | Iterable) and not isinstance(own, str) for own in given.values()]
+    texts = all(isinstance(own, str) for own in given.values()) and by_user.keys() <= set(_texts(users))
+    return by_user if any(several) or (texts and given) else None
 
 
 def answers(ranker: Ranker, server: Server, users: Any, request: Request, one: bool) -> Iterator[Answer]:
-    """`users` is a sequence of ids, or [None] for a visitor. Only for `one` user is a history not a dict by user."""
+    """`users` is a sequence of ids, or [None] for a visitor. For several, a history must be a dict by user."""
     options, known, items = request.options, ranker.weights.users.ids, ranker.weights.items
     visiting = one and users[0] is None
     indices = np.array([len(known)]) if visiting else known.find_few(users, "user")
-    candidates, exclude = _by_user(request.candidates, "candidates"), _by_user(request.exclude, "exclude")
-    histories = None if one else _by_user(request.history, "history")
+    candidates, exclude = _by_user(request.candidates, users), _by_user(request.exclude, users)
+    histories = _by_user(request.history, users)
+    if histories is None and isinstance(request.history, Mapping) and not request.history:
+        histories = {}
     if not one and histories is None and request.history is not None:
         raise InputError("For several users, history must be a dict that gives each one's own.")
     # For one user, exclusions are skipped like seen items, which leaves a filter and what it has cached as they are.
@@ -67,7 +71,7 @@ def answers(ranker: Ranker, server: Server, users: Any, request: Request, one: b
         allowed = shared if candidates is None else _own_filter(shared, candidates, user)
         barred = exclude.get(user) if exclude is not None else request.exclude if one else None
         skipped = NOTHING if barred is None else find_items(items, barred, "excluded item")
-        history = request.history if one else (histories or {}).get(user)
+        history = request.history if histories is None else histories.get(user)
         yield _answer(server, index if index < len(known) else None, history, allowed, skipped, options)
 
 

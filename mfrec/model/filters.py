@@ -13,8 +13,8 @@ from mfrec.model.weights import Side
 
 def find_items(items: Side, ids: Any, role: str) -> np.ndarray:
     """The indices of the ids that the model knows, rising and distinct."""
-    if isinstance(ids, Mapping):
-        raise InputError(f"The {role}s must be a sequence of ids. Only recommend takes a dict, of each user's own.")
+    if isinstance(ids, Mapping) and any(isinstance(own, list | tuple | set | np.ndarray) for own in ids.values()):
+        raise InputError(f"The {role}s must be a sequence of ids. Only recommend takes a dict of each user's own.")
     indices = items.ids.find_few([ids] if isinstance(ids, str | int) else ids, role)
     known = np.sort(indices[indices < len(items.ids)])
     if len(indices) and not len(known):
@@ -56,6 +56,11 @@ class ItemFilter:
         return np.sort(order[(ranks < self._cap) | (codes[order] < 0)])
 
 
+def _is_blank(value: Any) -> bool:
+    """None, NaN and pandas' NA, the last two of which do not equal themselves."""
+    return value is None or str(value == value) != "True"
+
+
 def narrowed(
     base: ItemFilter,
     candidates: Any = None,
@@ -79,14 +84,12 @@ def narrowed(
         allowed = allowed[items.counts[allowed] >= min_ratings]
     if categories is None and per_category is None:
         return ItemFilter(items, allowed, base._categories, base._cap)
-    if not hasattr(categories, "items") or per_category is None:
+    if not hasattr(categories, "items") or hasattr(categories, "columns") or per_category is None:
         raise InputError("Give both categories, as {item: category}, and per_category, the most items of each.")
     given, numbers = dict(categories.items()), dict[Any, int]()
     codes = np.full(len(items.ids) + 1, -1, np.int32)
     try:
-        found = [
-            -1 if name is None or name != name else numbers.setdefault(name, len(numbers)) for name in given.values()
-        ]
+        found = [-1 if _is_blank(name) else numbers.setdefault(name, len(numbers)) for name in given.values()]
     except TypeError:
         raise InputError("Each item takes one category, such as a text or a number.") from None
     codes[items.ids.lookup(list(given), "item")] = found

@@ -23,7 +23,10 @@ def fold_in(weights: Weights, config: Config, ratings: Store) -> Weights:
     usable = item < len(weights.items.ids)
     if not usable.all():
         example = coo.ids[1].names[coo.item[~usable][0]].as_py()
-        warn(f"{(~usable).sum():,} of {len(coo):,} ratings are of items unknown to the model, such as {example!r}.")
+        warn(
+            f"{(~usable).sum():,} of {len(coo):,} ratings are of items unknown to the model, such as {example!r}. "
+            "Check --columns."
+        )
     present, user = np.unique(coo.user[usable], return_inverse=True)
     events = replace(coo.columns, item=item, weight=loss_weights(weights, config, coo))[usable]
     solutions = solve_users(weights, config, replace(events, user=user), len(present))

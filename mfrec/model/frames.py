@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import uuid
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,14 @@ def library_of(given: Any) -> str:
 
 
 def typed(names: pa.Array, kind: str) -> pa.Array:
-    """Ids as numbers of this type, if all of them are written as such."""
-    if kind not in ("", "text"):
-        with contextlib.suppress(pa.ArrowException, ValueError):
+    """Ids in this type, if all of them are written as such. Integers that an update has added may need a wider one."""
+    with contextlib.suppress(pa.ArrowException, ValueError):
+        if kind == "uuid":
+            return pa.array([uuid.UUID(name).bytes for name in names.to_pylist()], pa.uuid())
+        if kind not in ("", "text"):
             numbers = names.cast(pa.uint64() if kind == "uint64" else pa.int64())
             if numbers.cast(pa.large_string()).equals(names):
+                names = numbers
                 return numbers.cast(kind)
     return names
 
@@ -37,9 +41,15 @@ def picked(column: Any, rows: np.ndarray) -> Any:
     return (column if isinstance(column, pa.Array | pa.ChunkedArray) else as_column(column, "id")).take(to_arrow(rows))
 
 
+def _for_pandas(column: Any) -> Any:
+    if not isinstance(column, pa.Array):
+        return column
+    return column.to_pylist() if column.type == pa.uuid() else column.to_pandas()
+
+
 def as_frame(columns: dict[Any, Any], library: str) -> Any:
     if library == "pyarrow":
         return pa.table(columns)
     if library == "pandas":
-        columns = {name: own.to_pandas() if isinstance(own, pa.Array) else own for name, own in columns.items()}
+        columns = {name: _for_pandas(own) for name, own in columns.items()}
     return importlib.import_module(library).DataFrame(columns)

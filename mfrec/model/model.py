@@ -13,8 +13,8 @@ from mfrec.config import Config, Ranking, Reading, Run
 from mfrec.data.hold.ids import WORTH_A_KERNEL, as_column, to_arrow, type_name
 from mfrec.data.hold.store import Store
 from mfrec.data.ratings import Source, need_for, open_store
-from mfrec.data.read.frames import collected, columns_of
-from mfrec.data.read.roles import ColumnFinder, Need
+from mfrec.data.read.frames import collected, columns_of, is_frame, labels_of
+from mfrec.data.read.roles import ColumnFinder, Need, find_column
 from mfrec.errors import InputError, suggest
 from mfrec.model.export import EXPORTS
 from mfrec.model.file import read_model, write_model
@@ -206,6 +206,11 @@ class Model:
         Ids have the types that they were given in, here and in training.
         """
         library, (user_type, item_type) = library_of(users), self._weights.id_types
+        if is_frame(users):
+            labels = labels_of(users := collected(users))
+            if (found := 0 if len(labels) == 1 else find_column([*map(str, labels)], "user")) is None:
+                raise InputError("This frame has no column of users. Give that column alone.")
+            users = users[labels[found]]
         if users is None:
             users = typed(self._weights.users.ids.names, user_type)
         users = (
@@ -301,7 +306,9 @@ class Model:
         if format not in EXPORTS:
             raise InputError(f"Unknown format {format!r}. {suggest(str(format), EXPORTS)}")
         if include_seen and self._weights.seen is None:
-            raise InputError("This model was trained with --no-keep-seen, so it has no seen items to include.")
+            raise InputError(
+                "This model was imported, or trained with --no-keep-seen, so it has no seen items to include."
+            )
         EXPORTS[format](self._weights, path, keep_ids, include_seen)
 
     @interruptible

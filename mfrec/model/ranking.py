@@ -39,7 +39,10 @@ class Ranker:
 
     def warn_if_none_seen(self, options: Ranking) -> None:
         if self.weights.seen is None and not options.include_seen:
-            warn("This model was trained with --no-keep-seen, so items that a user has rated cannot be left out.")
+            warn(
+                "This model was imported, or trained with --no-keep-seen, so items that a user has rated cannot "
+                "be left out."
+            )
 
     def _seen(self, users: np.ndarray, options: Ranking) -> Seen:
         return (

@@ -9,7 +9,7 @@ import numpy as np
 from mfrec.config import Config, Ranking
 from mfrec.data.hold.record import Columns
 from mfrec.data.read.values import parse_ratings
-from mfrec.errors import InputError
+from mfrec.errors import InputError, warn
 from mfrec.model.filters import ItemFilter
 from mfrec.model.ranking import Ranker
 from mfrec.model.scan import NO_SKETCH, Sketch, best_for
@@ -43,6 +43,8 @@ class Server:
     def history(self, given: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """The items that the model knows, each once, and their values if those are given."""
         values = None
+        if getattr(getattr(given, "index", None), "name", None) is not None:  # a pandas series by item
+            given = dict(given.items())
         if isinstance(given, Mapping):
             given, values = list(given), parse_ratings(list(given.values()))
         ids = self._weights.items.ids
@@ -58,6 +60,11 @@ class Server:
         if strength:
             amounts = strength.of_amounts(ones) if values is None else strength.of(Columns(items, items, values))
             weights = np.float32(config.confidence) * amounts
+        if (
+            values is not None
+            and np.abs(values - values.clip(scale.low, scale.high)).max() > (scale.high - scale.low) / 2
+        ):
+            warn(f"This history has ratings far outside the model's, which run from {scale.low:g} to {scale.high:g}.")
         if values is None:
             values = ones * np.float32(scale.high if scale.high < np.inf else scale.mean + scale.unit)
         penalty = len(items) * config.penalties(np.array([len(items)]))[0]
@@ -99,7 +106,9 @@ class Server:
         The model keeps no values, so a rating is taken to be what the model predicts, and an event to be a typical one.
         """
         if self._weights.seen is None:
-            raise InputError("This model was trained with --no-keep-seen, so it has no history to explain by.")
+            raise InputError(
+                "This model was imported, or trained with --no-keep-seen, so it has no history to explain by."
+            )
         history, config = self.seen(user), self._config
         rows = self._fixed.factors[history].astype(np.float64)
         system = max(len(history) * config.penalties(np.array([len(history)]))[0], 1e-6) * np.eye(config.factors)

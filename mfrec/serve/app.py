@@ -1,8 +1,9 @@
 """The routes, and the limits on a request."""
 
+import inspect
 from typing import Annotated, Any
 
-from fastapi import FastAPI, Query, Request
+from fastapi import Depends, FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, StrictInt, StrictStr
@@ -82,13 +83,20 @@ class _SizeLimit:
         await self.app(scope, again, send)
 
 
+async def _no_other_parameters(request: Request) -> None:
+    """FastAPI would ignore them, and so list an item that the client meant to exclude."""
+    known = inspect.signature(request.scope["endpoint"]).parameters.keys() - {"body"}
+    for name in request.query_params.keys() - known:
+        raise mfrec.InputError(f"This route takes no {name!r:.40} in its URL. Send it by POST, in a body of JSON.")
+
+
 def _listed(found: mfrec.Recommendations) -> Listed:
     return Listed(items=[Scored(item=item, score=score) for item, score in found], cold=found.cold)
 
 
 def make_app(holder: Holder) -> FastAPI:
     """The routes are plain functions, so FastAPI runs them on its threads."""
-    app = FastAPI(title="mfrec", version=mfrec.__version__)
+    app = FastAPI(title="mfrec", version=mfrec.__version__, dependencies=[Depends(_no_other_parameters)])
     app.add_middleware(_SizeLimit)
 
     @app.exception_handler(mfrec.InputError)

@@ -1,5 +1,6 @@
 """Adding ratings to a trained model: choosing the way, and counting what has been added since training."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from mfrec.training.warmstart import WarmStart, replay_settings
 
 STALE = 0.25  # the share of a model's ratings that may come by updates before it is time to train anew
 MOSTLY_KNOWN = 1 / 3  # with this share of known pairs, ratings are being given again; fewer are taken for corrections
+FEWEST_REPEATS = 10  # so are a handful, whatever their share
 SURPRISE = 3  # an error of this many times the training RMSE shows that a known pair has a new value
 LEAST_REPLAY = 0.9  # of the model's ratings; rows would forget those that a replay lacks
 
@@ -44,6 +46,10 @@ def update(model: Model | PathLike, ratings: Source, *, replay: Source | None = 
         weights_of(model),
     )
     _check_settings(config, given, replay)
+    if config.objective.predicts_ratings and math.isinf(old.scale.low):
+        raise InputError(
+            "An imported model does not say what it was trained on, so it cannot be updated. Train one anew."
+        )
     own = {key: getattr(asked, key) for key in given.keys() & {*UPDATE_SETTINGS}} | {
         "threads": asked.threads or cpu_count()
     }
@@ -120,7 +126,7 @@ def _news(addition: Addition, history: list[Record]) -> Addition | None:
     """Without what the model has learnt already, which it would overfit. It keeps no values to compare them with."""
     coo, unseen = addition.ratings, addition.unseen
     known = np.count_nonzero(~unseen)
-    if known < MOSTLY_KNOWN * len(coo):
+    if known < max(FEWEST_REPEATS, MOSTLY_KNOWN * len(coo)):
         return addition
     values, kept = coo.value, unseen
     if usual := next((own["train_rmse"] for own in history[::-1] if "train_rmse" in own and "update" not in own), None):

@@ -36,12 +36,10 @@ def zipped(files):
     "content",
     [
         'user\titem\trating\tnote\n1\t70\t4.5\t"Dull\n1\t90\t2\tok\n2\t70\t3\ta 7"\n',
-        'user,item,rating,note\n1,70,4.5,"Dull\n1,90,2,ok\n2,70,3,a 7"\n',
         '1\t70\t4.5\t"Dull\n1\t90\t2\t"so" so\n2\t70\t3\t"again\n',
         'user,item,rating,note\n1,70,4.5,"long,\nand, so, very, dull"\n1,90,2,"a, b"\n2,70,3,"open\n',
         ",0,1,2\n0,1,70,4.5\n1,1,90,2\n2,2,70,3\n",
         '"user" "item" "rating"\n"4" 1 70 4.5\n"2" 1 90 2\n"9" 2 70 3\n',
-        "item\tuser\trating\n1\t70\t1\t4.5\n2\t90\t1\t2\n3\t70\t2\t3\n",
         '"V1" "V2" "V3"\n"1" 1 70 4.5\n"2" 1 90 2\n"3" 2 70 3\n',
         '"","V1","V2","V3"\n"1",1,70,4.5\n"2",1,90,2\n"3",2,70,3\n',
         "_c0,_c1,_c2\n" + BODY,
@@ -73,6 +71,17 @@ def test_a_quote_that_may_have_swallowed_rows_is_named(write):
     ("content", "warning", "expected"),
     [
         ("basket,thing\n1,70\n1,90\n2,70\n", "taking 'basket, thing' for a header", PAIRS),
+        (
+            'user,item,rating,note\n1,70,4.5,"Dull\n1,90,2,ok\n2,70,3,a 7"\n',
+            "line 2: a quote is taken for text",
+            EXPECTED,
+        ),
+        ("item\tuser\trating\n1\t70\t1\t4.5\n2\t90\t1\t2\n3\t70\t2\t3\n", "one name short", EXPECTED),
+        (
+            "Kunde,Ware\na,x\nb,y\na,y\n",
+            "If it is a header",
+            [("Kunde", "Ware", 1), ("a", "x", 1), ("b", "y", 1), ("a", "y", 1)],
+        ),
         ("who,title,rating\n" + BODY, "'who' as the user", EXPECTED),
         ("user,item,liking\n1,70,4\n1,90,2\n2,70,4\n", "'liking' is ignored.*rating=liking", PAIRS),
         ("1,70,view\n1,90,buy\n2,70,view\n", "words such as 'view'.*--weights", PAIRS),
@@ -131,6 +140,10 @@ def test_read_with_a_flag(write, content, options, expected):
         {"ratings": [dict(zip(("user", "item", "rating"), row, strict=True)) for row in EXPECTED]},
         {"user": {"0": 1, "1": 1, "2": 2}, "item": {"0": 70, "1": 90, "2": 70}, "rating": {"0": 4.5, "1": 2, "2": 3}},
         EXPECTED,
+        {"1": {"70": 4.5, "90": 2}, "2": {"70": 3, "90": None}},
+        {str(n): dict(zip(("user", "item", "rating"), row, strict=True)) for n, row in enumerate(EXPECTED)},
+        {"columns": ["user", "item", "rating"], "index": [0, 1, 2], "data": EXPECTED},
+        {"count": 3, "data": [dict(zip(("user", "item", "rating"), row, strict=True)) for row in EXPECTED]},
     ],
 )
 @pytest.mark.parametrize("indent", [None, 2])
@@ -160,6 +173,10 @@ TABLE = "".join(f"p{n}," + ",".join(str((n * n + m * n + m) % 6) for m in range(
         ("0 3 8 5 1\n1 2 8\n2 0 4 6 7 9 3\n3 5 1 2\n", "--format lists"),
         ("ann pear fig\nbob fig plum\ncy plum pear\n", "--format lists"),
         ("1\t70,90\n2\t70,80,15\n3\t4\n", "--format lists"),
+        ("5 3 0 1\n4 0 0 1\n1 1 0 5\n1 0 0 4\n", "--format table"),
+        (",0,1,2\n0,4,3,5\n1,2,1,4\n2,5,5,3\n3,1,2,2\n", "--format table"),
+        ('user,items\nu1,"1,2,3"\nu2,"2,4"\nu3,5\n', "--format lists"),
+        ("1700000000,u1,17\n1700000100,u1,18\n1700000300,u2,17\n", "--columns timestamp,user,item"),
         ("2 0:1 7:1\n5 0:1 8:1\n", "--format libfm"),
         ("".join(f"{n},{n // 3 + 1},{n * 37 + 100},{n % 5 + 1}\n" for n in range(9)), "row numbers.*--columns _,user"),
     ],
@@ -187,6 +204,12 @@ def test_one_rating_of_each_user_draws_no_warning(write, line):
 def test_a_symmetric_matrix_has_both_halves(write, kind, sign):
     path = write(f"%%MatrixMarket matrix coordinate real {kind}\n3 3 2\n2 1 4\n3 3 5\n")
     assert sorted(read(path)) == [("1", "2", sign * 4), ("2", "1", 4), ("3", "3", 5)]
+
+
+def test_a_partition_by_rating_is_named(write, tmp_path):
+    (tmp_path / "rating=4").mkdir(), write("user,item\na,x\n", "rating=4/part-0")
+    with pytest.warns(mfrec.MfrecWarning, match="'rating' is in the names of folders"):
+        read(tmp_path)
 
 
 def test_folders(write, tmp_path):
@@ -246,6 +269,7 @@ def test_one_persons_export(cli, write):
     cli("train", write("a,1,5\na,2,3\nb,2,4\nb,3,1\nb,4,2\n", "all"), "--holdout=0", "--factors=4", "--out=m")
     for content, flags in (
         ("movieId,Your Rating,Title\n1,5,A\n3,2,C\n", []),
+        ("id,title,rating\n1,A,5\n3,C,2\n", []),
         ("1,5\n3,2\n", ["--columns=item,rating"]),
     ):
         rows = cli("recommend", "m", "--ratings", write(content, "mine"), *flags).rows[1:]

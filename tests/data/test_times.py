@@ -77,3 +77,9 @@ def test_a_spreadsheets_days_give_the_lists_of_its_dates():
             for times in (days, [(day - 25_569) * 86_400 for day in days])
         ]
     assert models[0].item_biases == pytest.approx(models[1].item_biases)
+
+
+@pytest.mark.parametrize("texts", [["45500", "2023-05-01"], ["1700000900", "1700000000000"]])
+def test_times_in_two_units_are_refused(texts):
+    with pytest.raises(mfrec.InputError, match="timestamp at position"):
+        parse_times(texts)

@@ -15,6 +15,7 @@ def test_an_imported_model_predicts_as_libmf_does(cli, write):
     model = mfrec.load("m")
     assert model.predict([0, 0, 2, 1, 0, 9], [0, 1, 0, 0, 9, 9]).tolist() == [11, 0.5, -1, 3.5, 3.5, 3.5]
     assert model.similar(0) == [("1", pytest.approx(0.6, abs=1e-5))]
+    assert "cannot be updated" in cli("update", "m", write("0,1,4\n"), "--out=n", status=2).err
 
 
 @pytest.mark.parametrize(

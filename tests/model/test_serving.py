@@ -146,3 +146,13 @@ def test_a_mapped_model_serves_threads_and_outlives_a_save(model, lists, tmp_pat
     path.write_bytes(path.read_bytes()[:-1] + b"\xff")
     with pytest.raises(mfrec.InputError, match="damaged"):
         mfrec.load(path, mmap=True)
+
+
+def test_a_dict_of_counts_scores_or_reasons_still_means_its_keys():
+    model = handmade([[1]], [[4], [3], [2]])
+    for keyed in ({"i0": 2}, {"i0": 0.5}, {"i0": "sold out"}):
+        assert items_of(model.recommend("u0", exclude=keyed)) == items_of(model.similar("i0", 2)) == ["i1", "i2"]
+        assert items_of(model.recommend(["u0"], candidates=keyed)[0]) == items_of(model.similar("i1", candidates=keyed))
+    assert model.recommend("u0", history={"u0": ["i0"]}) == model.recommend("u0", exclude={"u0": "i0"})
+    with pytest.raises(mfrec.InputError, match="each one's own"):
+        model.recommend(["a", "b"], history={"i0": 5})

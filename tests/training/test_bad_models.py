@@ -19,7 +19,7 @@ def with_values(values, **options):
 STARS = np.arange(60) % 5 + 1
 
 
-@pytest.mark.parametrize(("scale", "code"), [(STARS, -1), (STARS * 5 - 15, 99), (STARS * 20, 255), (STARS, -999)])
+@pytest.mark.parametrize(("scale", "code"), [(STARS, -1), (STARS * 5 - 15, 99), (STARS * 20, 255), (STARS, -9)])
 def test_a_code_for_unrated_is_named_and_can_be_dropped(scale, code):
     values = np.r_[scale, [code] * 9]
     with pytest.warns(mfrec.MfrecWarning, match=f"9 rating.*--missing {code}"):
@@ -34,6 +34,7 @@ def test_a_code_for_unrated_is_named_and_can_be_dropped(scale, code):
         STARS % 2 * 2 - 1,
         STARS % 3 - 1,
         STARS - 2.5,
+        np.r_[9 + STARS % 2, 1],
         np.arange(100),
         np.arange(256),
         np.r_[[0] * 97, 100, 100, 100],

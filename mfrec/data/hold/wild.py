@@ -7,7 +7,7 @@ import numpy as np
 from mfrec.data.hold.store import Store
 
 FEWEST = 10  # ratings; with fewer, nothing says which of them are the usual ones
-MOST_SHARE = 0.005  # of the ratings at each end, or else one
+MOST_SHARE = 0.005  # of the ratings at each end, and one more
 GAP = 5  # a wild value lies this many times as far out as the span of the others, and as the value before it
 
 
@@ -31,10 +31,11 @@ def find_wild(ratings: Store) -> Wild | None:
     """Counts also have far values, but no such gap below them."""
     summary = ratings.summary
     farthest = max(summary.high - summary.mean, summary.mean - summary.low)
-    if len(ratings) < FEWEST or farthest <= min(8, 0.6 * len(ratings) ** 0.5) * summary.std:
+    if len(ratings) < FEWEST or farthest <= min(8, 0.45 * len(ratings) ** 0.5) * summary.std:
         return None
-    ends = [_highest(ratings, max(1, int(MOST_SHARE * len(ratings))) + 1, sign) for sign in (-1, 1)]
-    span = ends[0][0] + ends[1][0] or max(abs(ends[1][0]), 1)
+    ends = [_highest(ratings, int(MOST_SHARE * len(ratings)) + 2, sign) for sign in (-1, 1)]
+    # Where nearly all ratings are 9 or 10, a 1 is still on the scale. So the span is at least a quarter of their size.
+    span = max(ends[0][0] + ends[1][0], abs(ends[0][0]) / 4, abs(ends[1][0]) / 4) or 1
     wild, bounds = [], []
     for sign, end in zip((-1, 1), ends, strict=True):
         beyond = (end - end[0]) / span

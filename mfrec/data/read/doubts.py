@@ -9,7 +9,10 @@ from mfrec.data.hold.store import Store
 from mfrec.data.hold.wild import FEWEST, find_wild
 from mfrec.errors import warn
 
-HIGH_CODES, LOW_CODES = (99, 255, 999, 9999, 65535), (-1, -9, -99, -999, -9999)  # that often stand for "not rated"
+HIGH_CODES, LOW_CODES = (
+    (88, 98, 99, 255, 999, 9999, 65535),
+    (-1, -9, -99, -999, -9999),
+)  # that often stand for "not rated"
 _SPOILT_IDS = [
     (b"E+", r"^\d([.,]\d+)?E\+\d+$", "looks rounded by a spreadsheet, so that ids may have merged"),
     (b".0", r"^\d+\.0$", "looks like a whole number saved as a float. An id is its text: 1.0 and 1 are two ids"),
@@ -40,7 +43,7 @@ def warn_of_values(ratings: Store, source: str) -> None:
             f"The ratings in {source} look like ids: they are whole numbers up to {ratings.summary.high:.0f}. "
             "Give the order of the columns, as in --columns user,rating,item."
         )
-    elif found := _unrated_code(ratings):
+    elif len(ratings) >= FEWEST and (found := _unrated_code(ratings)):
         code, count, low, high = found
         warn(
             f"{count:,} rating(s) in {source} are {code:g}, and all others run from {low:g} to {high:g}. "
@@ -83,7 +86,7 @@ def _unrated_code(ratings: Store) -> tuple[float, int, float, float] | None:
             count += len(batch) - len(others)
             low, high = min(low, others.min(initial=np.inf)), max(high, others.max(initial=-np.inf))
         # -1 is a dislike on a scale that ends at 1 or 2, and a step of any scale with other negative ones.
-        below = low >= 0 and high > 2 if code == -1 else code < 2 * min(low, -high)
+        below = low >= 0 and high > 2 if code == -1 else code < 2 * min(low, 0)
         if low < high and (code > 1.5 * high if code > 0 else below):
             return code, count, float(low), float(high)
     return None

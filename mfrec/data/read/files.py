@@ -63,6 +63,8 @@ def _read_source(source: Source, columns: ColumnFinder, threads: int, one_of_man
 def _batches(source: Source, columns: ColumnFinder, threads: int) -> Iterator[Batch]:
     name, stream, reading = source.name, source.stream, columns.reading
     form = source.form if reading.format == "auto" else reading.format
+    if source.form and form != source.form:
+        raise InputError(f"{name} is {source.form}, which is read with one rating a row, and not as --format {form}.")
     if form == "parquet":
         yield from typed.read_parquet(stream, name, columns)
     elif form == "npz":

@@ -1,5 +1,6 @@
 """Ratings that are in memory already: columns, data frames and SciPy matrices."""
 
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,7 +50,12 @@ def batch_of(given: Mapping[str, Any], reading: Reading) -> Batch:
     if len({len(column) for column in columns.values()}) > 1:
         lengths = ", ".join(f"{len(column):,} {role}s" for role, column in columns.items())
         raise InputError(f"The columns differ in length: {lengths}.")
-    return parse_batch(columns, reading, threads=_threads_for(len(columns["item"])))
+    batch = parse_batch(columns, reading, threads=_threads_for(len(columns["item"])))
+    user, item = (
+        "uuid" if isinstance(next(iter(given.get(role, ())), None), uuid.UUID) else kind
+        for role, kind in zip(("user", "item"), batch.origin.id_types, strict=True)
+    )
+    return batch._replace(origin=batch.origin._replace(id_types=(user, item)))
 
 
 def gathered(batch: Batch, reading: Reading | None) -> Coo:

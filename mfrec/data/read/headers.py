@@ -1,6 +1,7 @@
 """Telling titles, headers and row names from the ratings below and beside them."""
 
 import re
+from collections import Counter
 
 from mfrec.data.read.lines import Record, is_number
 from mfrec.data.read.roles import ColumnFinder, Need, is_known_name
@@ -87,6 +88,13 @@ def is_other_header(first: list[str], data: list[list[str]], sep: str, columns: 
                 f"the columns to be sure: {_NAME_THEM}."
             )
         return True
-    if any(named[:2]) or (any(wordy[:2]) and len(data) >= 5):
+    # Where every other row shares its user or its item with another, a first row that shares neither stands out.
+    tallies = [Counter(row[n] for row in data) for n in filled[:2]]
+    shared = all(any(own[row[n]] > 1 for n, own in zip(filled, tallies, strict=False)) for row in data)
+    if (
+        (shared and len(filled) == 2 and not re.search(r"\d", "".join(first)))
+        or any(named[:2])
+        or (any(wordy[:2]) and len(data) >= 5)
+    ):
         warn(f"{where} ({', '.join(first)}) is read as data. If it is a header, name its columns: {_NAME_THEM}.")
     return False

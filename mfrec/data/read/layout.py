@@ -18,7 +18,7 @@ from mfrec.data.read.headers import (
     skip_titles,
 )
 from mfrec.data.read.lines import Record, Shape, is_number, normalize, records
-from mfrec.data.read.lookalikes import AS_LIBFM, as_table, heads_a_table, lookalike
+from mfrec.data.read.lookalikes import AS_LIBFM, as_table, heads_a_table, lookalike, on_one_scale
 from mfrec.data.read.roles import ColumnFinder, Need, Roles
 from mfrec.data.read.text import CHUNK, Chunk
 from mfrec.errors import InputError, warn
@@ -79,7 +79,14 @@ def find_layout(chunk: Chunk, columns: ColumnFinder) -> Layout:
     header = header_at(rows, columns)
     rows = skip_titles(chunk, rows, count_titles(rows) if header is None else header)
     layout = (_without_names if header is None else _with_header)(chunk, sep, rows, columns)
-    text, delimiter = normalize(head.split("\n", layout.start - chunk.line)[-1], sep)
+    first_row = head.split("\n", layout.start - chunk.line)[-1]
+    if (
+        has_row_names(rows[0], rows[1:], sep)
+        and layout.start > chunk.line + rows[0].line
+        and not first_row.startswith('"')
+    ):
+        warn(f"{chunk.where(rows[0].line)}: the header is one name short, so the first column is taken for row names.")
+    text, delimiter = normalize(first_row, sep)
     shape = Shape(delimiter, layout.width, layout.roles.get("rating"))
     ids = [layout.roles[role] for role in ("user", "item") if role in layout.roles]
     found = [fields[n] for _, fields in records(text, shape, strip=False) for n in ids if n < len(fields)]
@@ -113,10 +120,16 @@ def _with_header(chunk: Chunk, sep: str, rows: list[Record], columns: ColumnFind
     ):
         width = len(names)
     unrated = (
-        "rating" not in roles and len(names) > 3 and not columns.reading.columns and columns.need is not Need.PAIRS
+        "rating" not in roles and len(names) != 3 and not columns.reading.columns and columns.need is not Need.PAIRS
     )
     hint = lookalike([row.fields for row in data], "") if unrated and columns.reading.format == "auto" else ""
-    return Layout(sep, width, roles, _line_after(chunk, first), lookalike=hint if "--format table" in hint else "")
+    return Layout(
+        sep,
+        width,
+        roles,
+        _line_after(chunk, first),
+        lookalike=hint if ("--format table" if len(names) > 3 else "--format lists") in hint else "",
+    )
 
 
 def _point_out_ratings(names: list[str], roles: Roles, data: list[Record], where: str) -> None:
@@ -127,7 +140,7 @@ def _point_out_ratings(names: list[str], roles: Roles, data: list[Record], where
             n not in roles.values()
             and name
             and small
-            and 1 < len(values) < len(data)
+            and 1 < len(values) < max(len(data), 6)
             and not name.lower().endswith("id")
         ):
             warn(f"{where}: the column '{name}' is ignored. If it holds the ratings, give --columns rating={name}.")
@@ -145,7 +158,10 @@ def _without_names(chunk: Chunk, sep: str, rows: list[Record], columns: ColumnFi
     lines = len(rows) if len(rows) < _SAMPLE_ROWS else chunk.text.count("\n") - first.line
     if not columns.reading.columns and heads_a_table(names, data) and not (unnamed and len(names) < 6):
         users = f"{lines - 1:,} " if len(chunk.text) < CHUNK else ""
-        raise InputError(f"{where}: this is not one rating a line. {as_table(users, len(names) - 1)}")
+        otherwise = "If it has one rating a line, name the columns: --columns user=NAME,item=NAME,rating=NAME."
+        raise InputError(
+            f"{where}: this header is not one that mfrec knows. {as_table(users, len(names) - 1)} {otherwise}"
+        )
     skipped = unnamed or is_other_header(names, data, sep, columns, where)
     rows = rows[skipped:]
     width = _usual_width(rows)
@@ -154,6 +170,8 @@ def _without_names(chunk: Chunk, sep: str, rows: list[Record], columns: ColumnFi
     asked = columns.reading.columns or columns.reading.format != "auto"
     users = f"{lines - skipped:,} " if len(chunk.text) < CHUNK else ""
     hint = "" if asked else lookalike([row.fields[margin:] for row in rows], users)
+    if unnamed and indexed and not asked and on_one_scale([row.fields[1:] for row in rows]):
+        hint = as_table(users, width - 1)
     if hint == AS_LIBFM:
         raise InputError(f"{where}: this is not a user, an item and a rating. {hint}")
     try:
@@ -166,6 +184,8 @@ def _without_names(chunk: Chunk, sep: str, rows: list[Record], columns: ColumnFi
 def _bare_roles(rows: list[Record], width: int, margin: int, columns: ColumnFinder, where: str) -> Roles:
     """`margin` counts columns of row names."""
     filled = [n for n in range(margin, width) if any(n < len(row.fields) and row.fields[n] for row in rows)]
+    if columns.solo and width == 1 and columns.need is not Need.RATINGS:
+        return {"item": 0}
     if columns.positions or columns.names:
         # Unless --columns counts them itself, it starts after the empty columns too.
         margin = filled[0] if min(columns.positions.values(), default=1) == 0 and filled else 0

@@ -75,7 +75,7 @@ def _fields(text: str, delimiter: str) -> tuple[list[str], bool]:
 
 
 def _row_at(lines: list[str], start: int, shape: Shape) -> tuple[list[str], int, bool]:
-    """The row that starts here: its fields, its number of lines, and whether a quote may have swallowed a row."""
+    """The row that starts here: its fields, its number of lines, and whether its quotes could be read otherwise."""
     alone, is_open = _fields(lines[start], shape.delimiter)
     if not is_open:
         plain = lines[start].split(shape.delimiter)  # as where one stray quote opens a field, and another ends the next
@@ -91,7 +91,7 @@ def _row_at(lines: list[str], start: int, shape: Shape) -> tuple[list[str], int,
     # Commas also occur in prose, so with them a line must have a rating to be sure that it is a row.
     sure = shape.rating is not None or shape.delimiter != "," or len(fields) != shape.width
     if sure and shape.fits(alone) and all(whole):
-        return alone, 1, False
+        return alone, 1, shape.delimiter != "\t"  # tab-separated files seldom quote at all
     return fields, reader.line_num, any(whole)
 
 
@@ -124,11 +124,15 @@ def requoted(chunk: Chunk, shape: Shape) -> tuple[str, tuple[str, ...]]:
     for start in odd:
         if start < end:
             continue
-        fields, size, swallowed = _row_at(lines, start, shape)
+        fields, size, doubtful = _row_at(lines, start, shape)
         end = start + size
         if size == 1:
             lines[start] = shape.delimiter.join('"' + field.replace('"', '""') + '"' for field in fields)
-        elif swallowed:
+        if doubtful and size == 1:
+            doubts.append(
+                f"{chunk.where(start)}: a quote is taken for text, as the lines up to the next one look like rows."
+            )
+        elif doubtful:
             doubts.append(
                 f"{chunk.where(start)}: a quoted field runs on over {size - 1} more line(s), and some look like "
                 "rows. If they are, remove that quote."

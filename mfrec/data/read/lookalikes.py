@@ -9,6 +9,7 @@ Rows = list[list[str]]
 BLANKS = ("", "na", "nan", "n/a", "null", "?", "-")  # as the empty cells of a table are written
 AS_LISTS = "It looks like a user and then their items on each line: read that with --format lists."
 AS_LIBFM = "It looks like libFM lines: read those with --format libfm."
+_MOMENT = re.compile(r"1\d{9}(\d{3})?$|\d{4}-\d\d-\d\d")
 _FEWEST_CELLS = 15  # fewer may look like anything
 
 
@@ -22,6 +23,12 @@ def _numbers(cells: list[str]) -> list[float] | None:
     if not all(map(is_number, filled)):
         return None
     return [float(cell.strip('"').replace(",", ".").replace("\u2212", "-")) for cell in filled]
+
+
+def on_one_scale(rows: Rows) -> bool:
+    """Whether every cell, those of the first column too, could be a rating of up to ten stars."""
+    numbers = _numbers([cell for row in rows for cell in row]) or []
+    return len(numbers) >= 12 and len(rows) > 3 and max(map(abs, numbers)) <= 10
 
 
 def heads_a_table(first: list[str], rows: Rows) -> bool:
@@ -47,10 +54,14 @@ def lookalike(rows: Rows, users: str) -> str:
         labelled = len({row[0] for row in rows}) < len(rows) or all(row[1].endswith(":1") for row in rows)
         return AS_LIBFM if labelled else AS_LISTS
     filled = [[cell for cell in row[1:] if cell] for row in rows]
+    if len(rows) > 2 and all(_MOMENT.match(row[0]) for row in rows) and len({row[0] for row in rows}) > len(rows) / 2:
+        return "Its first column looks like times: give their order, as in --columns timestamp,user,item."
+    if len(rows[0]) > 3 and on_one_scale(rows) and len({row[0] for row in rows}) < len(rows):
+        return as_table(users, len(rows[0]))
     if len(rows) < 3 or len({row[0] for row in rows}) < len(rows):
         return ""
     if all(len(row) == 1 for row in filled):
-        packed = sum(bool(re.fullmatch(r"\[.*\]|\S*\d([ ,;|]+\S*\d)+", row[0])) for row in filled)
+        packed = sum(bool(re.fullmatch(r"\[.*\]|\S*\d([ ,;|]+\S*\d)+|\S+\|\S+", row[0])) for row in filled)
         return AS_LISTS if packed > len(rows) / 2 else ""
     cells, width = [cell for row in filled for cell in row], max(map(len, rows))
     no_repeats = all(len(set(row)) == len(row) for row in filled)
@@ -63,7 +74,11 @@ def lookalike(rows: Rows, users: str) -> str:
     columns = [own for n in range(1, width) if (own := _numbers([row[n] for row in rows if n < len(row)]))]
     if len(cells) >= _FEWEST_CELLS and not _are_triplets(columns, len(rows)):
         whole = all(number.is_integer() for number in numbers)
-        return AS_LISTS if whole and no_repeats and max(numbers) > 5 else as_table(users, width - 1)
+        return (
+            AS_LISTS
+            if whole and no_repeats and (max(numbers) > 5 or (len(rows) > 4 and width > 3))
+            else as_table(users, width - 1)
+        )
     return _numbered_rows(rows, columns)
 
 

@@ -28,9 +28,25 @@ def _documents(text: str, name: str) -> Iterator[Any]:
         place = json.decoder.WHITESPACE.match(text, end).end()  # type: ignore[attr-defined]
 
 
+def _names_both_ids(value: Any, columns: ColumnFinder) -> bool:
+    return isinstance(value, _Object) and {"user", "item"} <= columns.in_keys([key for key, _ in value], set()).keys()
+
+
+def _unwrapped(document: Any, columns: ColumnFinder) -> Any:
+    """The list of ratings in an object that also has such things as a count or a schema, as APIs and pandas write."""
+    if not isinstance(document, _Object):
+        return document
+    parts = dict(document)
+    if isinstance(names := parts.get("columns"), list) and isinstance(parts.get("data"), list):
+        return [_Object(zip(names, own, strict=True)) for own in parts["data"]]
+    lists = [own for _, own in document if type(own) is list and own and _names_both_ids(own[0], columns)]
+    return [row for own in lists for row in own] or document
+
+
 def _rows(value: Any, row: Row, columns: ColumnFinder) -> Iterator[Row]:
     """Keys that name roles give those. Any other key or value is the next of user, item and rating."""
     order = ("item", "user") if columns.positions.get("item") == 0 else ("user", "item")
+    row = {} if _names_both_ids(value, columns) else row  # the keys above it were only row names
     lacking = [role for role in (*order, "rating", "timestamp") if role not in row]
     if not isinstance(value, list):
         yield row | dict(zip(lacking, [value], strict=False))
@@ -48,7 +64,8 @@ def _rows(value: Any, row: Row, columns: ColumnFinder) -> Iterator[Row]:
             yield row
     elif isinstance(value, _Object):
         for key, own in value:
-            yield from _rows(own, row | {lacking[0]: key}, columns)
+            if own is not None:  # an empty cell of a table
+                yield from _rows(own, row | {lacking[0]: key}, columns)
     else:
         for own in value:
             if isinstance(own, list) and not isinstance(own, _Object):
@@ -59,10 +76,10 @@ def _rows(value: Any, row: Row, columns: ColumnFinder) -> Iterator[Row]:
 
 def read_nested(text: str, name: str, columns: ColumnFinder) -> Batch:
     try:
-        rows = [row for document in _documents(text, name) for row in _rows(document, {}, columns)]
+        rows = [row for document in _documents(text, name) for row in _rows(_unwrapped(document, columns), {}, columns)]
     except InputError:
         raise
-    except (ValueError, IndexError, RecursionError):
+    except (ValueError, TypeError, IndexError, RecursionError):
         raise InputError(f'{name}: expected ratings by user and item, as in {{"ann": {{"Alien": 4}}}}.') from None
     present = {role for row in rows for role in row} | {"item"} | (set() if columns.solo else {"user"})
     if rows and "rating" not in present and columns.need is Need.RATINGS:

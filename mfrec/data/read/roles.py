@@ -50,7 +50,7 @@ _NAMES = {
         *_id_names(_ITEMS, "iid asin isbn sku stockcode"),
         *_id_names("artist album work", "isbn13 isbn10 parentasin imdbid"),
         {"title", "i"},
-        *_id_names("page venue poi offer", "url const"),
+        *_id_names("page venue poi offer", "url"),
     ],
     "rating": [
         {"rating", "ratings"},
@@ -164,6 +164,8 @@ class ColumnFinder:
         taken = {n for hits in named.values() for n in hits}
         free = ["" if n in taken else name for n, name in enumerate(header)]
         found = {role: _candidates(free, role) for role in (*ROLES[:4], *["event"] * bool(self.events))}
+        if self.solo and not found["user"] and "item" not in named:  # in one person's export, a bare id is the item's
+            found["item"] = [n for n, name in enumerate(free) if _plain(name) in ("id", "const")][:1] or found["item"]
         # A column called "weight" is the rating only if no other may be.
         found["rating"] = [n for n in found["rating"] if _plain(header[n]) != "weight"] or found["rating"]
         return found | named
@@ -239,15 +241,14 @@ class ColumnFinder:
         if self.positions and max(self.positions.values()) >= width:
             raise InputError(f"{where}: --columns lists more columns than the {width} that are there.")
         if width < len(self.need.roles) and not self.positions:
+            advice = (
+                ", as in --columns item,rating"
+                if self.solo
+                else "; clicks or purchases need a model of lists (--goal lists)"
+            )
             raise InputError(
-                f"{where}: field {width + 1} ({ROLES[width]}) is missing. Check --sep and --columns"
-                + (
-                    ", as in --columns item,rating."
-                    if self.solo
-                    else "; clicks or purchases need a model of lists (--goal lists)."
-                    if width == 2
-                    else "."
-                )
+                f"{where}: field {width + 1} ({ROLES[width]}) is missing. Check --sep and "
+                f"--columns{advice * (width == 2)}."
             )
         usual = "user", "item", "event" if self.events else "rating", "timestamp"
         return self._needed(self.positions or {role: n for n, role in enumerate(usual[:width])}, where)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from mfrec.errors import InputError
+from mfrec.data.read.roles import find_column
+from mfrec.errors import InputError, warn
 from mfrec.runtime.files import Paths, as_list
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", **{b"BZh%d1AY" % n: "bz2" for n in range(1, 10)}}
@@ -58,6 +59,14 @@ def _list_files(paths: Paths) -> list[str]:
             found = f"{type(paths).__name__} of " * (path is not paths) + type(path).__name__
             raise InputError(f"Expected Ratings, a data frame or a path, not {found}. See Ratings.from_arrays.")
         if os.path.isdir(path):
+            key, is_partition, _ = Path(path).name.partition("=")
+            if is_partition and any(
+                find_column([key], role) is not None for role in ("user", "item", "rating", "event")
+            ):
+                warn(
+                    f"{path}: the column '{key}' is in the names of folders, where it is not read. Save it in the "
+                    "files."
+                )
             inside = sorted(entry for entry in Path(path).iterdir() if not _NOT_DATA.fullmatch(entry.name))
             if not inside:
                 raise InputError(f"The folder {path} holds no files.")

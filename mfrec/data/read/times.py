@@ -25,7 +25,17 @@ _FORMAT = "Say how dates are written, as in --time-format '%d/%m/%Y'"
 
 def parse_times(values: Any, time_format: str | None = None) -> np.ndarray:
     """float64: numbers as they are, and dates as seconds since 1970, in UTC unless they name a zone."""
-    column = as_column(values, "timestamp")
+    times = _parse(as_column(values, "timestamp"), time_format)
+    if len(times) and 1e8 < times.min() < times.max() / 100:
+        raise BadValue(
+            "timestamp",
+            int(times.argmax()),
+            f"is {times.max():.0f} and another {times.min():.0f}: they are in two units",
+        )
+    return times
+
+
+def _parse(column: pa.Array, time_format: str | None) -> np.ndarray:
     if time_format and pa.types.is_integer(column.type):
         column = column.cast(pa.large_string())
     if is_text(column) and not column.null_count:
@@ -97,7 +107,7 @@ def _as_typed(texts: pa.Array) -> np.ndarray:
     for row in np.flatnonzero(np.isnan(seconds)):
         text = texts[row].as_py()
         try:
-            seconds[row] = float(text) if text.isdecimal() else _seconds(datetime.fromisoformat(text))
+            seconds[row] = float(text) if text.isdecimal() and len(text) > 8 else _seconds(datetime.fromisoformat(text))
         except ValueError:
             raise BadValue("", int(row), f"not a number or a date such as 2024-01-31. {_FORMAT}") from None
     return seconds
