@@ -69,7 +69,7 @@ def test_whatever_a_release_offered_is_still_there(path):
 
     def kept(line):
         name, _, required = line.partition(" needs ")
-        if name in needs:
+        if required and name in needs:
             return set(ast.literal_eval(needs[name])) <= set(ast.literal_eval(required))
         return {line, re.sub("=.* at ", "=None at ", line)} & now
 
