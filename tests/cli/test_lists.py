@@ -53,6 +53,7 @@ def test_a_new_user_is_folded_in_and_can_be_added_for_good(cli, saved, write):
         "new_ratings": 1,
         "new_users": 1,
         "new_items": 0,
+        "known_pairs": 0,
     }
     assert len(cli("recommend", "model", "--user=me").rows) == 3
     assert cli("evaluate", "model", write("u0 i1 3"), "--top=2", "--json").json["ndcg"] == 1

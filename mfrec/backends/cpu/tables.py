@@ -94,11 +94,16 @@ def unpack(band: Band, storage: int, side: Rows, rows: np.ndarray) -> None:
         side.moments[rows] = band.moments.reshape(len(rows), 2, -1)[..., :factors]
 
 
+def _threads_for(rows: Rows, config: Config) -> int:
+    """A small table is copied in many short calls, between which threads would only wait for the GIL."""
+    return config.threads if rows.factors.size > 1 << 19 else 1
+
+
 def pack_bands(values: Rows, job: Job, side: int, members: Mapping[int, np.ndarray]) -> dict[int, Band]:
     def pack_one(n: int) -> Band:
         return pack(values, job.groups[side], members[n], storage_of(job.config))
 
-    return dict(zip(members, parallel(pack_one, list(members), job.config.threads), strict=True))
+    return dict(zip(members, parallel(pack_one, list(members), _threads_for(values, job.config)), strict=True))
 
 
 def unpack_bands(bands: tuple[Mapping[int, Band], Mapping[int, Band]], sides: Any, config: Config) -> State:
@@ -111,7 +116,11 @@ def unpack_bands(bands: tuple[Mapping[int, Band], Mapping[int, Band]], sides: An
         factors = np.empty((count, config.factors), np.float16 if half else np.float32)
         columns = {field: np.empty(count, ROW[field]) for field in ROW.names or ()}
         rows = Rows(factors, in_fp32=np.empty(count, bool), moments=moments, **columns)
-        parallel(lambda n: unpack(bands[side][n], storage, rows, sides[side][n]), list(bands[side]), config.threads)
+        parallel(
+            lambda n: unpack(bands[side][n], storage, rows, sides[side][n]),
+            list(bands[side]),
+            _threads_for(rows, config),
+        )
         return rows
 
     return gather(0), gather(1)

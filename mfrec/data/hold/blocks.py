@@ -15,6 +15,7 @@ from mfrec.runtime.threads import cut, parallel
 
 _TILE_BYTES = 2_000_000  # item rows of this size stay in a core's share of the cache while the users stream past
 _SHORTEST_RUN = 12  # with fewer ratings of a user in a block, fetching users costs more than smaller blocks save
+_WORTH_A_THREAD = 150_000  # ratings to sort
 _SMALLEST_BLOCK = 12_000  # a block with fewer ratings is not worth handing to a thread
 
 
@@ -121,7 +122,7 @@ def deal_both(counts: tuple[np.ndarray, np.ndarray], bands: int, seed: int) -> t
 def sort_into_blocks(ratings: Columns, sides: tuple[Bands, Bands], threads: int) -> Blocks:
     """A stable counting sort by block. Each thread counts, and then moves, its own segment of the ratings."""
     users, items = sides
-    segments = cut(len(ratings), max(40_000, -(-len(ratings) // threads)))
+    segments = cut(len(ratings), max(_WORTH_A_THREAD, -(-len(ratings) // threads)))
     cursors = np.zeros((len(segments), len(users) * len(items)), np.int64)
     result = np.empty(len(ratings), packed_dtype(ratings.optional))
 
@@ -149,7 +150,7 @@ def arrange(blocks: Blocks, plan: Plan, first_band: int = 0) -> Blocks:
         sorting.group_by_user(block, seed, runs, by_user)
         sorting.interleave(by_user, plan.streams, block)
 
-    parallel(arrange_one, blocks.cells(), plan.threads)
+    parallel(arrange_one, blocks.cells(), plan.threads if len(blocks.ratings) > _WORTH_A_THREAD else 1)
     return blocks
 
 
