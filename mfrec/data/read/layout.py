@@ -86,11 +86,13 @@ def find_layout(chunk: Chunk, columns: ColumnFinder) -> Layout:
         and not first_row.startswith('"')
     ):
         warn(f"{chunk.where(rows[0].line)}: the header is one name short, so the first column is taken for row names.")
+    if "'" not in head:
+        return layout._replace(escapes=True)
     text, delimiter = normalize(first_row, sep)
     shape = Shape(delimiter, layout.width, layout.roles.get("rating"))
     ids = [layout.roles[role] for role in ("user", "item") if role in layout.roles]
     found = [fields[n] for _, fields in records(text, shape, strip=False) for n in ids if n < len(fields)]
-    return layout._replace(escapes="'" not in head or not first_bare(pa.array(found, pa.large_string())))
+    return layout._replace(escapes=not first_bare(pa.array(found, pa.large_string())))
 
 
 def _usual_width(rows: list[Record]) -> int:

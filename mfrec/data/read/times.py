@@ -43,7 +43,7 @@ def _parse(column: pa.Array, time_format: str | None) -> np.ndarray:
             with contextlib.suppress(BadValue):
                 return parse_numbers(column, "timestamp").astype(np.float64)
             with contextlib.suppress(pa.ArrowInvalid):
-                return parse_times(pc.replace_substring(column, " UTC", "").cast(pa.timestamp("us")))
+                return _parse(pc.replace_substring(column, " UTC", "").cast(pa.timestamp("us")), None)
         codes, texts = encode(pc.utf8_trim_whitespace(column), "timestamp")
         try:
             return (_by_format(texts, time_format) if time_format else _as_typed(texts))[codes]
