@@ -1,7 +1,9 @@
 """The hidden folder in which a file is written before it takes its name, and clearing those of killed writers.
 
 A folder also catches whatever temporary files the writing library makes. Its writer holds a lock in it, which the
-system gives up when that process ends in any way. So a free lock means that the folder is left over.
+system gives up when that process ends in any way. So a free lock means that the folder is left over. A folder
+that is not locked yet cannot be told from one whose writer was killed just then. It is removed too, and a writer who
+loses its folder that way starts another.
 """
 
 import contextlib
@@ -9,7 +11,6 @@ import os
 import secrets
 import shutil
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +20,6 @@ if sys.platform != "win32":
 ASIDE = "old"  # holds the folder that is being replaced
 _LOCK = "mfrec.lock"
 _PATTERN = f".*.{'[0-9a-f]' * 8}.part"
-_WITHOUT_LOCK = 60  # seconds after which a folder that has no lock yet will never get one
 
 
 @contextlib.contextmanager
@@ -28,38 +28,44 @@ def staging_for(target: Path) -> Iterator[Path]:
     for other in target.parent.glob(_PATTERN):
         with contextlib.suppress(OSError):  # its writer is alive, or it is not ours to remove
             _remove_if_left_over(other, other.name[:-13] == prefix)
-    staging = target.with_name(f"{prefix}{secrets.token_hex(4)}.part")
-    staging.mkdir()
-    try:
-        with _locked(staging / _LOCK):
-            yield staging
-    finally:
-        _remove(staging)
+    while True:
+        staging = target.with_name(f"{prefix}{secrets.token_hex(4)}.part")
+        staging.mkdir()
+        try:
+            with _locked(staging / _LOCK) as still_there:
+                if still_there:
+                    yield staging
+                    return
+        finally:
+            _remove(staging)
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """On Windows an open file is a lock, as it cannot be deleted. Elsewhere it takes its name once it is locked."""
-    first = path if sys.platform == "win32" else path.with_suffix(".new")
-    with first.open("wb") as file:
-        if sys.platform != "win32":
-            with contextlib.suppress(OSError):  # some network file systems have no locks; nothing is cleared there
-                fcntl.flock(file, fcntl.LOCK_EX)
-            first.rename(path)
-        yield
+def _locked(path: Path) -> Iterator[bool]:
+    """Yields whether the folder has lasted until it was locked. On Windows an open file is a lock."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(FileNotFoundError):
+            file = stack.enter_context(path.open("wb"))
+            if sys.platform != "win32":
+                with contextlib.suppress(OSError):  # some network file systems have no locks; nothing is cleared there
+                    fcntl.flock(file, fcntl.LOCK_EX)
+        yield path.exists()
 
 
 def _remove_if_left_over(staging: Path, same_target: bool) -> None:
-    lock = staging / _LOCK
-    if not lock.exists():
-        if not same_target or time.time() - staging.stat().st_mtime < _WITHOUT_LOCK:
-            return
+    names, lock = os.listdir(staging), staging / _LOCK
+    if not names:
+        staging.rmdir()  # this fails if a writer has made its lock meanwhile
+    elif _LOCK not in names:  # its writer was killed while removing it, or it only looks like one of ours
+        if same_target:
+            _remove(staging)
     elif sys.platform == "win32":
         lock.unlink()
+        _remove(staging)
     else:
         with lock.open("rb+") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    _remove(staging)
+            _remove(staging)
 
 
 def _remove(staging: Path) -> None:

@@ -41,8 +41,8 @@ def windows(monkeypatch):
             folder = os.path.realpath(f"/proc/self/fd/{options['dir_fd']}") if options.get("dir_fd") else os.getcwd()
             for path in (os.path.realpath(os.path.join(folder, own)) for own in given[:arguments]):
                 checked.append(path)
-                if os.path.basename(path) != "mfrec.new" and any(f"{own}/".startswith(f"{path}/") for own in in_use()):
-                    broken.append((name, path))  # the lock is renamed on other systems only
+                if any(f"{own}/".startswith(f"{path}/") for own in in_use()):
+                    broken.append((name, path))
                     raise PermissionError(errno.EACCES, "The file is being used")
             if name == "rename" and os.path.exists(given[1]):
                 broken.append((name, given[1]))
@@ -122,6 +122,33 @@ def test_the_next_save_clears_a_killed_writers_files_but_not_a_live_ones(model, 
     assert sorted(name[:3] for name in os.listdir(tmp_path)) == [".b.", "tue"]
     live.communicate()
     assert sorted(os.listdir(tmp_path)) == ["b", "tuesday"]
+
+
+@pytest.mark.parametrize("left", [[], ["mfrec.lock"], ["mfrec.lock", "new"], ["new"]])
+def test_a_kill_at_any_step_of_a_save_leaves_nothing_after_the_next(tmp_path, left):
+    (staging := tmp_path / ".model.0123abcd.part").mkdir()
+    for name in left:
+        (staging / name).touch()
+    with replacing(tmp_path / "model") as path:
+        path.touch()
+    assert os.listdir(tmp_path) == ["model"]
+
+
+@pytest.mark.parametrize("before", [(Path, "open"), (fcntl, "flock")])
+def test_a_writer_whose_folder_is_cleared_before_it_is_locked_starts_again(tmp_path, monkeypatch, before):
+    step = getattr(*before)
+
+    def after_another_save(*arguments):
+        monkeypatch.undo()
+        with replacing(tmp_path / "other") as path:
+            path.touch()
+        assert os.listdir(tmp_path) == ["other"]
+        return step(*arguments)
+
+    monkeypatch.setattr(*before, after_another_save)
+    with replacing(tmp_path / "model") as path:
+        path.write_text("whole")
+    assert (tmp_path / "model").read_text() == "whole" and sorted(os.listdir(tmp_path)) == ["model", "other"]
 
 
 def test_a_folder_that_was_put_aside_when_its_writer_was_killed_comes_back(tmp_path):
