@@ -14,6 +14,8 @@ PACKAGES = [
     "cmfrec",
     "cornac",
     "implicit",
+    "lightfm-next",
+    "myfm",
     "pandas",
     "ray",
     "torch==2.13.0",
