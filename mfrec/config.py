@@ -25,7 +25,7 @@ _SECONDS = {"second": 1, "min": 60, "hour": 3600, "day": 86_400, "week": 604_800
 ADAPTIVE = ("switch", "mascot")
 UPDATE_SETTINGS = ("epochs", "lr", "seed", "threads", "deterministic")
 HARDWARE = ("backend", "threads", "workers", "address")  # where a run takes place, not what it is
-METRICS = ("rmse", "mae", "rmse_warm", "ndcg", "recall")  # that sum up a run
+METRICS = ("rmse", "mae", "rmse_warm", "log_loss", "auc", "accuracy", "ndcg", "recall")  # that sum up a run
 # What a run is compared with, and the metric that each has in its `baselines`.
 YARDSTICKS = {"popular": "ndcg", "recent": "ndcg", "mean": "rmse", "biases": "rmse"}
 BASELINES = ("mpt", "muppet", "afp")
@@ -33,6 +33,7 @@ BASELINES = ("mpt", "muppet", "afp")
 ONLY_WITH: dict[tuple[str, tuple[str, ...]], tuple[str, ...]] = {
     **{("loss", (name,)): loss.settings for name, loss in LOSSES.items()},
     **{("optimizer", (name,)): optimizer.settings for name, optimizer in OPTIMIZERS.items()},
+    ("loss", tuple(name for name, loss in LOSSES.items() if loss.log_odds)): ("likes_from",),
     ("precision", ("fp16", *ADAPTIVE)): ("rounding",),
     ("precision", ADAPTIVE): ("threshold", "sample_share", "interval", "first_check"),
     ("precision", ("mascot",)): ("groups",),
@@ -150,12 +151,14 @@ class Config(Settings):
     """The model, how it is trained, and where. `resolved` fills the defaults that depend on other settings."""
 
     goal: str = _setting(None, str, "Model", "Predict ratings, or make lists that people pick from. Default: ratings, if the file has any.", choices="ratings lists")
-    factors: int = _setting(None, int, "Model", "Factors per user and per item. Default: 128.", 1, MAX_FACTORS)
+    factors: int = _setting(None, int, "Model", "Factors per user and per item; 0 gives the biases alone. Default: 128.", 0, MAX_FACTORS)
     biases: bool = _setting(True, bool, "Model", "Learn a bias per user and per item.")
     standardize: bool = _setting(True, bool, "Model", "Train on ratings scaled to mean 0 and deviation 1.")
     rescale: str = _setting(None, str, "Model", "With --no-standardize, train on ratings mapped onto this range, as 1,5. Results stay in your units.")
     audience_factors: bool = _setting(None, bool, "Model", "Fix 16 of each item's factors by who rated it. Default: on from 32 factors, unless with sgd, softmax or lists.")
     loss: str = _setting(None, str, "Model", " ".join(f"{name} {loss.purpose}." for name, loss in LOSSES.items()) + " Default: by the goal.", choices=LOSSES)
+    likes_from: float = _setting(None, float, "Model", "For the losses of likes: the lowest rating that is a like. Default: the higher one, if there are just two.", -math.inf)
+    nonnegative: bool = _setting(False, bool, "Model", "Keep all factors at 0 or above.")
     negatives: int = _setting(128, int, "Model", "softmax: items sampled against each positive. 1 gives BPR.", 1, 4096)
     keep_seen: bool = _setting(True, bool, "Model", "Store each user's items, to leave them out of recommendations.")
 
@@ -167,6 +170,7 @@ class Config(Settings):
     lr_decay: float = _setting(0.1, float, "Training", "With sgd, epoch t has the step lr / (1 + lr_decay * t^1.5).")
     reg: float = _setting(None, float, "Training", "A row with n ratings has the penalty reg + reg_count / n. Default: found on a sample of the training ratings.", 0, 1e6)
     reg_count: float = _setting(None, float, "Training", "The part of the penalty that falls with a row's ratings. Default: found with reg.", 0, 1e6)
+    l1: float = _setting(0.0, float, "Training", "An L1 penalty with each rating, which sets small factors to 0.", 0, 1e6)
     init_std: float = _setting(None, float, "Training", "Deviation of the initial factors. Default: chosen for the optimizer and the epochs.", 0, 100)
     order: str = _setting("users", str, "Training", "Visit ratings by user (faster) or shuffled.", choices="users shuffled")
     seed: int = _setting(0, int, "Training", "Seed of all random choices.", 0, 2**32 - 1)
@@ -202,11 +206,19 @@ class Config(Settings):
             parse_range(self.rescale)
         if self.factors is None and not self.quick:
             object.__setattr__(self, "factors", USUAL_FACTORS)
-        if self.audience_factors and (self.factors or USUAL_FACTORS) <= AUDIENCE_FACTORS:
+        if self.audience_factors and self._usual_factors <= AUDIENCE_FACTORS:
             raise InputError(f"--audience-factors takes {AUDIENCE_FACTORS} of the factors, so it needs more --factors than that.")
         if self.half_life:
             parse_duration(self.half_life)
         self._settle_goal()
+        if self.factors == 0 and not (self.biases and self.objective.predicts_ratings):
+            raise InputError("--factors 0 gives the biases of ratings alone, so it needs --biases and --goal ratings.")
+        if self.nonnegative and self.standardize and not self.biases and not self.objective.log_odds:
+            raise InputError("With --nonnegative and --no-biases no prediction could be below the mean. Add --no-standardize.")
+
+    @property
+    def _usual_factors(self) -> int:
+        return USUAL_FACTORS if self.factors is None else self.factors
 
     def _settle_goal(self) -> None:
         """The goal picks the loss. It is kept only for lists, so that a model's config still takes any other loss."""
@@ -243,7 +255,7 @@ class Config(Settings):
         defaults: dict[str, Any] = {
             "epochs": USUAL_EPOCHS,
             "factors": USUAL_FACTORS,
-            "audience_factors": (self.factors or USUAL_FACTORS) >= 2 * AUDIENCE_FACTORS,
+            "audience_factors": self._usual_factors >= 2 * AUDIENCE_FACTORS and not self.nonnegative,
             "workers": 2 if self.backend == "ray" else None,
             "rounding": "stochastic" if self.precision == "fp16" else "nearest",
             "threshold": 3 if self.precision == "switch" else 20,

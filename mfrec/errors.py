@@ -11,11 +11,12 @@ from types import ModuleType
 # Messages are written with flags. Outside the command line, those are turned into keyword arguments.
 _speaking_flags = False
 _WORDS = (
-    "auto|cpu|cuda|ray|fp16|fp32|switch|mascot|mpt|muppet|afp|lists|ratings|squared|softmax|confidence|rowwise|sgd|adam"
+    "auto|cpu|cuda|ray|fp16|fp32|switch|mascot|mpt|muppet|afp|lists|ratings|rowwise|sgd|adam|gibbs"
+    "|squared-hinge|squared|absolute|kl|logistic|hinge|softmax|confidence"
+    "|table|nested|libfm|text|time|last|latest|random|users|nearest|empty|na|n/a|null|none|user|_"
 )
-_WORDS += "|table|nested|libfm|text|time|last|latest|random|users|nearest|empty|na|n/a|null|none|user|_"
 _FLAG = re.compile(
-    r"'mfrec [^']*'|(?<![\w'\"=/-])--(?P<no>no-)?(?P<name>[a-z]+(?:-[a-z]+)*)"
+    r"'mfrec [^']*'|(?<![\w'\"=/-])--(?P<no>no-)?(?P<name>[a-z]+1?(?:-[a-z]+)*)"
     rf"(?: (?P<value>'[^']*'|[\w.]+[=,]\w[\w=,]*\w|\d+,\d+|-?\d+(?:\.\d+)?(?:e[+-]\d+)?|(?:{_WORDS})\b))?"
 )
 

@@ -56,6 +56,9 @@ class Reference:
                 decay = min(steps[side] * row["reg"], 1) * (row["prior"] - row["bias"])
                 row["bias"] += config.biases * BIAS_STEP * (steps[side] * error + decay)
             self.factors[0][u], self.factors[1][i] = update(p, q, error, *steps, rows[0]["reg"], rows[1]["reg"])
+            for row, step in zip((self.factors[0][u], self.factors[1][i]), steps, strict=True):
+                row[:] = np.sign(row) * np.maximum(np.abs(row) - step * config.l1, 0)
+                row[:] = row.clip(min=0) if config.nonnegative else row
             self.factors[1][i, :frozen] = q[:frozen]
             self._store(1, i)
             if stored:

@@ -11,7 +11,7 @@ from mfrec.runtime.yamlfile import read_yaml
     ("settings", "message"),
     [
         ({"factor": 8}, "Did you mean 'factors'"),
-        ({"factors": 0}, "from 1 to 1024"),
+        ({"factors": -1}, "from 0 to 1024"),
         ({"factors": 1.5}, "whole number"),
         ({"epochs": True}, "whole number"),
         ({"lr": "nan"}, "lr must be a number"),

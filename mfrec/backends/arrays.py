@@ -63,5 +63,5 @@ class Arrays:
             if dtype != np.float32:
                 values[rows] = part
 
-        parallel(fill, cut(shape[0], (1 << 19) // shape[1]), self.threads)
+        parallel(fill, cut(shape[0], (1 << 19) // max(shape[1], 1)), self.threads)
         return values

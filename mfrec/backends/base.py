@@ -48,8 +48,8 @@ class Job:
 
 
 def padded(factors: int) -> int:
-    """The width of a row in a backend: whole 64-byte lines in fp32."""
-    return -(-factors // 16) * 16
+    """The width of a row in a backend: whole 64-byte lines in fp32, and at least one."""
+    return max(1, -(-factors // 16)) * 16
 
 
 def storage_of(config: Config) -> int:
@@ -64,6 +64,7 @@ def has_row_state(config: Config) -> bool:
 def error_limit(config: Config, scale: Scale, weighted: bool = False) -> float:
     """Infinite unless there are weights or outliers, which saves the kernels from clipping on ordinary data."""
     outliers = weighted or max(scale.high - scale.mean, scale.mean - scale.low) > ERROR_LIMIT * scale.unit
+    outliers = outliers and (weighted or not config.objective.log_odds)
     return ERROR_LIMIT if outliers and config.standardize and config.step_rule.per_row else np.inf
 
 

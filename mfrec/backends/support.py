@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from mfrec.config import BASELINES, Config
+from mfrec.objectives.losses import LOSSES
 
 Needs = Mapping[str, tuple[object, ...]]  # the values that other settings must have
 
@@ -18,6 +19,13 @@ PRECISION_NEEDS: dict[str, Needs] = dict.fromkeys(
         "rounding": ("nearest",),
     },
 )
+# Only the CPU's plain kernel constrains factors.
+CONSTRAINT_NEEDS: Needs = {
+    "backend": ("cpu", "ray"),
+    "precision": ("fp32",),
+    "optimizer": ("rowwise", "sgd"),
+    "loss": tuple(name for name, loss in LOSSES.items() if loss.pointwise),
+}
 
 
 def _flag(name: str, values: tuple[object, ...]) -> str:
@@ -34,6 +42,8 @@ def conflict(config: Config) -> str | None:
         "optimizer": config.step_rule.needs,
         "goal" if config.goal else "loss": config.objective.needs,
         "precision": PRECISION_NEEDS.get(config.precision, {}),
+        "l1": CONSTRAINT_NEEDS if config.l1 else {},
+        "nonnegative": {**CONSTRAINT_NEEDS, "audience_factors": (False,)} if config.nonnegative else {},
     }
     for name, needs in needs_of.items():
         unmet = [

@@ -44,7 +44,7 @@ def _introduce(trainer: "Trainer", facts: "Overview", asked: Config, run: Run) -
         note(f"The goal is lists{f', with {used}' if used else ''}: {flags}")
     elif asked.quick:
         note("--quick chose --factors {factors} --epochs {epochs} --lr {lr:g} --reg {reg:g}.".format(**trainer.config))
-    elif asked.reg is None and trainer.config["reg"] != asked.resolved().reg:
+    elif asked.reg is None and asked.objective.tries_penalties and trainer.config["reg"] != asked.resolved().reg:
         note("A trial on a sample chose --reg {reg:g} --reg-count {reg_count:g}.".format(**trainer.config))
     if run.resume:
         done = len(trainer.history)

@@ -83,7 +83,8 @@ def _point_out_idle(flags: dict[str, Any], config: Config) -> None:
     if flags["rescale"] and config.standardize and config.objective.predicts_ratings:
         note("warning: --rescale has an effect only with --no-standardize.")
     for idle in filter(lambda name: flags[name] is not None, config.objective.ignores):
-        note(f"warning: --{idle.replace('_', '-')} has no effect with --goal {config.goal}.")
+        cause = f"--goal {config.goal}" if config.goal else f"--loss {config.loss}"
+        note(f"warning: --{idle.replace('_', '-')} has no effect with {cause}.")
 
 
 def _train_once(source: Any, settings: dict[str, Any], flags: dict[str, Any], out: str | None) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class Addition:
     def _check_scale(self) -> None:
         low, high, scale = self.ratings.summary.low, self.ratings.summary.high, self.weights.scale
         margin = (scale.high - scale.low) / 2
-        if low < scale.low - margin or high > scale.high + margin:
+        if not self.weights.chances and (low < scale.low - margin or high > scale.high + margin):
             warn(
                 f"These ratings run from {low:g} to {high:g}, but the model's from {scale.low:g} to {scale.high:g}. "
                 "Are they on the same scale?"

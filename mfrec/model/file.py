@@ -55,7 +55,10 @@ def read_model(path: PathLike, mapped: bool = False) -> tuple[Weights, dict[str,
         strength = _strength(facts["strength"]) if "strength" in facts else None
         expect(config.goal != "lists" or (trend and strength), "facts of lists")
         user_type, item_type = map(str, facts.get("id_types", ("", "")))
-        weights = Weights(users, items, scale, seen, trend, strength, (user_type, item_type))
+        expect(not config.objective.log_odds or config.likes_from is not None, "likes")
+        weights = Weights(
+            users, items, scale, seen, trend, strength, (user_type, item_type), bool(config.objective.log_odds)
+        )
         return weights, config.resolved().to_dict(), list(facts["history"])
 
 

@@ -61,10 +61,13 @@ def solve_users(weights: Weights, config: Config, events: Columns, users: int) -
     events = events[np.lexsort((events.time, events.user) if timed else (events.user,))]
     fresh = freshness(events.user, events.time, trend.half_life) if trend and timed else None
     items = Fixed(weights.items.factors.astype(np.float32, copy=False), weights.items.biases / scale.unit)
-    return solve_rows(items, config, replace(events, value=(events.value - scale.mean) / scale.unit), users, fresh)
+    values = (config.objective.targets(events.value, config) - scale.mean) / scale.unit
+    return solve_rows(items, config, replace(events, value=values), users, fresh, scale.mean / scale.unit)
 
 
-def solve_rows(fixed: Fixed, config: Config, events: Columns, rows: int, fresh: np.ndarray | None = None) -> np.ndarray:
+def solve_rows(
+    fixed: Fixed, config: Config, events: Columns, rows: int, fresh: np.ndarray | None = None, zero: float = 0.0
+) -> np.ndarray:
     """The events must be sorted by their `user`, which is the row to fit. Their `item` is a row of `fixed`."""
     counts = np.bincount(events.user, minlength=rows)
     penalties, ends = counts * config.penalties(counts), np.cumsum(counts)
@@ -72,5 +75,5 @@ def solve_rows(fixed: Fixed, config: Config, events: Columns, rows: int, fresh: 
     for row in np.flatnonzero(counts):
         own = slice(ends[row] - counts[row], ends[row])
         columns = events.item[own], events.value[own], events.weight[own], None if fresh is None else fresh[own]
-        solutions[row] = config.objective.fold_in(History(fixed, *columns, penalties[row]), config)
+        solutions[row] = config.objective.fold_in(History(fixed, *columns, penalties[row], zero), config)
     return solutions

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Store
 from mfrec.errors import InputError, warn
-from mfrec.model.weights import Seen, Weights
+from mfrec.model.weights import Seen, Weights, chance_of
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.notebook import html_table
 
@@ -42,6 +42,10 @@ class Metrics:
     popularity: dict[str, float] | None = None  # the same five for a list of the most rated items
     recent: dict[str, float] | None = None  # and for a list of what is popular now, if the model knows of times
     baselines: dict[str, float] | None = None  # the RMSE of the `mean` rating, and of the `biases` without factors
+    # For a model of likes. Its errors above are those of its chances, against 1 for a like and 0 for a dislike.
+    log_loss: float | None = None
+    auc: float | None = None  # None unless there are both likes and dislikes
+    accuracy: float | None = None
 
     def _repr_html_(self) -> str:
         rows = []
@@ -53,7 +57,8 @@ class Metrics:
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `mfrec evaluate --json` prints."""
-        names = list(vars(self))[2:] if self.top else ["rmse", "mae", "rmse_warm", "baselines"]
+        names = list(vars(self))[2:-3] if self.top else ["rmse", "mae", "rmse_warm", "baselines"]
+        names += [] if self.log_loss is None else ["log_loss", "auc", "accuracy"]
         return {name: getattr(self, name) for name in names} | {"test": {"ratings": self.ratings, "cold": self.cold}}
 
 
@@ -123,13 +128,13 @@ def warn_of_overlap(weights: Weights, ratings: Store) -> None:
         )
 
 
-def rmse_of_biases(ratings: Store, indices: Pair, biases: Pair, scale: Scale) -> float:
+def rmse_of_biases(ratings: Store, indices: Pair, biases: Pair, scale: Scale, link: Any = np.asarray) -> float:
     """Without factors. `indices` gives each id's place in `biases`, and one past their end for an unknown id."""
     users, items = (np.append(own, 0).astype(np.float32)[index] for own, index in zip(biases, indices, strict=True))
     squares = 0.0
     for batch in ratings.batches():
         predictions = users.take(batch.user) + items.take(batch.item) + np.float32(scale.mean)
-        squares += float(np.square(predictions.clip(scale.low, scale.high) - batch.value).sum(dtype=np.float64))
+        squares += float(np.square(link(predictions.clip(scale.low, scale.high)) - batch.value).sum(dtype=np.float64))
     return math.sqrt(squares / len(ratings))
 
 
@@ -146,19 +151,48 @@ def warn_if_worse_than_mean(metrics: Metrics) -> None:
         )
 
 
-def measure_errors(weights: Weights, ratings: Store, config: Config) -> Metrics:
-    indices = weights.indices(ratings)
+def area_under_curve(chances: np.ndarray, liked: np.ndarray) -> float | None:
+    """The share of pairs of a like and a dislike in which the like has the higher chance. A tie counts half."""
+    dislikes, likes = np.sort(chances[~liked]), np.sort(chances[liked])
+    beaten = sum(int(dislikes.searchsorted(likes, side).sum()) for side in ("left", "right"))
+    return beaten / (2 * len(likes) * len(dislikes)) if len(likes) and len(dislikes) else None
+
+
+def _as_outcomes(ratings: Store, config: Config) -> Store:
+    """For a model of likes: 1 for a like and 0 for a dislike."""
+    if not config.objective.log_odds:
+        return ratings
+    coo = in_memory(ratings)
+    outcomes = (config.objective.targets(coo.value, config) + 1) / 2
+    return replace(coo, columns=replace(coo.columns, value=outcomes))
+
+
+def prediction_errors(weights: Weights, ratings: Store, config: Config) -> dict[str, Any]:
+    """The fields of Metrics that come from the predictions alone."""
+    indices, ratings = weights.indices(ratings), _as_outcomes(ratings, config)
     squares = warm_squares = absolute = 0.0
-    warm_count = 0
+    warm_count, count, kept = 0, len(ratings), []
     for batch in ratings.batches():
         user, item = indices[0].take(batch.user), indices[1].take(batch.item)
-        errors = np.abs(weights.predict(user, item).astype(np.float64) - batch.value)
-        warm = weights.warm(user, item)
+        predictions, warm = weights.predict(user, item).astype(np.float64), weights.warm(user, item)
+        kept += [predictions] * weights.chances
+        errors = np.abs(predictions - batch.value)
         absolute += float(errors.sum())
         squares += float(np.square(errors, out=errors).sum())
         warm_squares += float(errors[warm].sum())
         warm_count += int(np.count_nonzero(warm))
-    if not warm_count:
+    found: dict[str, Any] = {"cold": count - warm_count, "rmse": math.sqrt(squares / count), "mae": absolute / count}
+    found["rmse_warm"] = math.sqrt(warm_squares / warm_count) if warm_count else None
+    if weights.chances:
+        chances, liked = np.concatenate(kept), in_memory(ratings).value > 0
+        found["log_loss"] = float(-np.log(np.where(liked, chances, 1 - chances).clip(min=1e-7)).mean())
+        found |= {"auc": area_under_curve(chances, liked), "accuracy": float(np.mean((chances > 0.5) == liked))}
+    return found
+
+
+def measure_errors(weights: Weights, ratings: Store, config: Config) -> Metrics:
+    metrics = Metrics(len(ratings), **prediction_errors(weights, ratings, config))
+    if metrics.cold == len(ratings):
         first = next(ratings.batches())
         user_id, item_id = ratings.ids[0].names[first.user[0]].as_py(), ratings.ids[1].names[first.item[0]].as_py()
         known = weights.users.ids.names[0].as_py(), weights.items.ids.names[0].as_py()
@@ -167,14 +201,12 @@ def measure_errors(weights: Weights, ratings: Store, config: Config) -> Metrics:
             f"{user_id!r} and item {item_id!r}; training had user {known[0]!r} and item {known[1]!r}. "
             "Check the spelling of the ids, and --columns; or there are too few ratings to hold any out."
         )
-    count = len(ratings)
     if not config.objective.predicts_ratings:
-        return Metrics(count, count - warm_count)
-    rmse_warm = math.sqrt(warm_squares / warm_count) if warm_count else None
+        return Metrics(metrics.ratings, metrics.cold)
     # A model that is not centred does not know its mean rating, so that of these ratings stands in.
     scale = weights.scale if config.centred else weights.scale._replace(mean=ratings.summary.mean)
-    biases = rmse_of_biases(ratings, indices, (weights.users.biases, weights.items.biases), scale)
-    baselines = {"mean": rmse_of_mean(ratings, scale.mean), "biases": biases}
-    return Metrics(
-        count, count - warm_count, math.sqrt(squares / count), absolute / count, rmse_warm, baselines=baselines
+    outcomes, link = _as_outcomes(ratings, config), chance_of if weights.chances else np.asarray
+    biases = rmse_of_biases(
+        outcomes, weights.indices(ratings), (weights.users.biases, weights.items.biases), scale, link
     )
+    return replace(metrics, baselines={"mean": rmse_of_mean(outcomes, float(link(scale.mean))), "biases": biases})

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mfrec.config import Ranking
-from mfrec.errors import warn
+from mfrec.errors import InputError, warn
 from mfrec.model.filters import ItemFilter, narrowed
 from mfrec.model.topn import Lists, best_by_offset, best_items
 from mfrec.model.weights import Seen, Weights
@@ -92,6 +92,8 @@ class Ranker:
 
     def similar(self, items: np.ndarray, options: Ranking, barriers: np.ndarray) -> Iterator[Lists]:
         """By the cosine of the factors, without the item itself."""
+        if not self.factors.shape[1]:
+            raise InputError("This model has no factors, so it cannot tell which items are similar.")
 
         def queries(rows: slice) -> tuple[np.ndarray, Seen]:
             return self._directions[items[rows]], Seen(np.arange(len(items[rows]) + 1), items[rows])

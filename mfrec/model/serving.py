@@ -60,16 +60,15 @@ class Server:
         if strength:
             amounts = strength.of_amounts(ones) if values is None else strength.of(Columns(items, items, values))
             weights = np.float32(config.confidence) * amounts
-        if (
-            values is not None
-            and np.abs(values - values.clip(scale.low, scale.high)).max() > (scale.high - scale.low) / 2
-        ):
-            warn(f"This history has ratings far outside the model's, which run from {scale.low:g} to {scale.high:g}.")
         if values is None:
             values = ones * np.float32(scale.high if scale.high < np.inf else scale.mean + scale.unit)
-        penalty = len(items) * config.penalties(np.array([len(items)]))[0]
+        else:
+            values = config.objective.targets(values, config)
+        if np.abs(values - values.clip(scale.low, scale.high)).max(initial=0) > (scale.high - scale.low) / 2:
+            warn(f"This history has ratings far outside the model's, which run from {scale.low:g} to {scale.high:g}.")
+        penalty, scaled = len(items) * config.penalties(np.array([len(items)]))[0], (values - scale.mean) / scale.unit
         row = config.objective.fold_in(
-            History(self._fixed, items, (values - scale.mean) / scale.unit, weights, None, penalty), config
+            History(self._fixed, items, scaled, weights, None, penalty, scale.mean / scale.unit), config
         )
         return row[:-1], row[-1] * scale.unit
 

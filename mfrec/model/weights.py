@@ -5,7 +5,7 @@
 Biases are in the user's units. An unknown user or item has the index one past the last, and adds nothing.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from mfrec.model.signals import Strength, Trend
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.threads import cut, parallel
+
+
+def chance_of(log_odds: Any) -> Any:
+    return 1 / (1 + np.exp(-log_odds))
 
 
 class Side(NamedTuple):
@@ -92,6 +96,7 @@ class Weights(NamedTuple):
     trend: Trend | None = None  # in a model of lists, and in any that was trained to be judged by its lists with times
     strength: Strength | None = None  # in a model of lists
     id_types: tuple[str, str] = ("", "")  # what the training ids were given as, for frames of results
+    chances: bool = False  # the formula gives the log odds of a like, and the prediction is its chance
 
     @property
     def ids(self) -> tuple[IdMap, IdMap]:
@@ -116,8 +121,9 @@ class Weights(NamedTuple):
             score = np.einsum("nk,nk->n", p, q) * self.warm(u, i) * self.scale.unit + np.float64(self.scale.mean)
             for side, n in ((self.users, u), (self.items, i)):
                 score += side.biases.take(n, mode="clip") * (n < len(side.ids))
-            result[rows] = score.clip(self.scale.low, self.scale.high)
+            score = score.clip(self.scale.low, self.scale.high)
+            result[rows] = chance_of(score) if self.chances else score
 
-        tiles = cut(len(user), max(256, (1 << 18) // self.users.factors.shape[1]))
+        tiles = cut(len(user), max(256, (1 << 18) // max(self.users.factors.shape[1], 1)))
         parallel(tile, tiles, cpu_count() if len(tiles) > 1 else 1)
         return result

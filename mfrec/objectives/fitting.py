@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,7 @@ class History(NamedTuple):
     weights: np.ndarray  # what each rating's loss is multiplied by
     freshness: np.ndarray | None  # for lists with times: from 1 for the user's newest event down to 0
     penalty: float  # the fit minimises the summed loss + penalty / 2 * |row|^2
+    zero: float = 0.0  # the scaled mean, which has been taken off the values
 
     def features(self, biased: bool) -> np.ndarray:
         """The rated items' factors, and a last column whose coefficient is the user's bias."""
@@ -50,26 +51,31 @@ def solve_ridge(features: np.ndarray, targets: np.ndarray, penalty: float) -> np
     return np.linalg.solve(features.T @ features + ridge, features.T @ targets)
 
 
-def _minimise(loss: Callable[[np.ndarray], tuple[float, np.ndarray]], size: int) -> np.ndarray:
+def _minimise(loss: Callable[[np.ndarray], tuple[float, np.ndarray]], size: int, bounds: Any = None) -> np.ndarray:
     from scipy import optimize
 
-    return optimize.minimize(loss, np.zeros(size), jac=True, method="L-BFGS-B", options={"maxiter": 30}).x
+    return optimize.minimize(
+        loss, np.zeros(size), jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": 30}
+    ).x
 
 
-def solve_pointwise(history: History, biased: bool, terms: Callable[[float, float], tuple[float, float]]) -> np.ndarray:
+def solve_pointwise(history: History, config: Any, terms: Callable[[float, float], tuple[float, float]]) -> np.ndarray:
     """The factors and then the bias, for any loss that is a sum over the ratings."""
-    features, offsets, vectorised = (
-        history.features(biased),
-        history.fixed.biases[history.items],
-        np.vectorize(terms, "dd"),
-    )
+    features, offsets = history.features(config.biases), history.fixed.biases[history.items]
+    vectorised, factors = np.vectorize(terms, "dd"), features.shape[1] - 1
+    # An L1 penalty is smooth on factors of one sign, so each factor is then the difference of two such parts.
+    split = bool(config.l1) and not config.nonnegative
+    features = np.c_[-features[:, :factors], features] if split else features
+    l1 = np.r_[np.full(features.shape[1] - 1, config.l1 * len(offsets)), 0]
 
     def loss(row: np.ndarray) -> tuple[float, np.ndarray]:
         losses, coefficients = vectorised(history.values, features @ row + offsets)
-        value = history.weights @ losses + history.penalty / 2 * row @ row
-        return value, history.penalty * row - (history.weights * coefficients) @ features
+        value = history.weights @ losses + history.penalty / 2 * row @ row + l1 @ row
+        return value, history.penalty * row + l1 - (history.weights * coefficients) @ features
 
-    return _minimise(loss, features.shape[1])
+    bounds = [(0, None)] * (len(l1) - 1) + [(None, None)] if config.l1 or config.nonnegative else None
+    row = _minimise(loss, len(l1), bounds)
+    return row[factors:] - np.r_[row[:factors], 0] if split else row
 
 
 def solve_softmax(history: History, negatives: int) -> np.ndarray:

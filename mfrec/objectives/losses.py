@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from mfrec.errors import InputError
 from mfrec.objectives.scale import Scale
 
 if TYPE_CHECKING:
@@ -32,6 +34,15 @@ class Loss:
     pointwise = False  # see the subclass
     quadratic = False  # a row's loss is a parabola, so that an update can be anchored by the old pairs alone
     tries_penalties = False  # whether short runs on a sample choose the default penalty
+    log_odds = 0.0  # for likes and dislikes: the log odds of a like that a score of 1 stands for
+
+    def multiples(self, summary: Any, config: Any) -> tuple[float, float]:
+        """Of the step, and of the penalties, that suit squared loss. They were chosen on slices of training files."""
+        return 1, 1
+
+    def targets(self, ratings: Any, config: Any) -> Any:
+        """What the loss is fitted to, for an array of ratings."""
+        return ratings
 
     def scale(self, summary: Any, config: Any) -> Scale:
         zero, unit = 0.0, summary.std if config.standardize and summary.std > 1e-30 else 1.0
@@ -63,6 +74,7 @@ class Pointwise(Loss):
     """A sum of one term for each rating. Every backend compiles `terms` into its SGD kernel."""
 
     pointwise = True
+    uncentred = False  # `terms` needs more than the error, so its two arguments come with the scaled mean added back
 
     @staticmethod
     def terms(rating: float, prediction: float) -> tuple[float, float]:
@@ -76,7 +88,8 @@ class Pointwise(Loss):
     def fold_in(self, history: "History", config: Any) -> "np.ndarray":
         from mfrec.objectives.fitting import solve_pointwise
 
-        return solve_pointwise(history, config.biases, self.terms)
+        zero = history.zero * self.uncentred
+        return solve_pointwise(history, config, lambda rating, score: self.terms(rating + zero, score + zero))
 
 
 class Squared(Pointwise):
@@ -97,8 +110,116 @@ class Squared(Pointwise):
     def fold_in(self, history: "History", config: Any) -> "np.ndarray":
         from mfrec.objectives.fitting import solve_ridge
 
+        if config.l1 or config.nonnegative:
+            return super().fold_in(history, config)
         roots, targets = history.weights**0.5, history.values - history.fixed.biases[history.items]
         return solve_ridge(roots[:, None] * history.features(config.biases), roots * targets, history.penalty)
+
+
+class Absolute(Pointwise):
+    name = "absolute"
+    purpose = "predicts their median, for the least MAE"
+
+    @staticmethod
+    def terms(rating: float, prediction: float) -> tuple[float, float]:
+        error = rating - prediction
+        sign = max(min(error * 1e30, 1.0), -1.0)  # a branch here would be mispredicted half the time
+        return sign * error, sign
+
+    def multiples(self, summary: Any, config: Any) -> tuple[float, float]:
+        return 0.75, 1.1
+
+
+class KullbackLeibler(Pointwise):
+    """The generalised divergence r log(r / z) - r + z, which is also the loss of Poisson counts."""
+
+    name = "kl"
+    purpose = "predicts amounts of 0 or more"
+    uncentred = True
+    ignores = ("rescale",)
+
+    @staticmethod
+    def terms(rating: float, prediction: float) -> tuple[float, float]:
+        # Its slope is infinite at 0. So below a quarter of the rating it goes on as a straight line.
+        amount = max(rating, 1e-6)
+        z = max(prediction, amount / 4)
+        coefficient = amount / z - 1
+        return amount * math.log(amount / z) - amount + z + coefficient * (z - prediction), coefficient
+
+    def scale(self, summary: Any, config: Any) -> Scale:
+        if summary.low < 0:
+            raise InputError(f"--loss kl needs ratings of at least 0, but the lowest is {summary.low:g}.")
+        return super().scale(summary, replace(config, rescale=None))
+
+    def multiples(self, summary: Any, config: Any) -> tuple[float, float]:
+        """Its coefficient is squared loss's over the prediction, which is about the mean."""
+        size = min(max(summary.mean / self.scale(summary, config).unit, 1), 10)
+        return size, 1 / size
+
+
+class Binary(Pointwise):
+    """A like is 1 and a dislike -1. A model predicts the chance of a like, and lists show its log odds."""
+
+    uncentred = True
+    ignores = ("standardize", "rescale")
+    _SUREST = 30.0  # log odds
+
+    def targets(self, ratings: Any, config: Any) -> Any:
+        return (ratings >= ratings.dtype.type(config.likes_from)).astype(ratings.dtype) * 2 - 1
+
+    def scale(self, summary: Any, config: Any) -> Scale:
+        """The unit turns a score into log odds. `terms` reads only the sign of a rating, so it changes no loss."""
+        mean = min(max(summary.mean, -0.999), 0.999)
+        return Scale(2 * math.atanh(mean) * config.biases, self.log_odds, -self._SUREST, self._SUREST)
+
+    def is_sane(self, mean_loss: float, scale: Scale) -> bool:
+        return mean_loss < RUNAWAY**2
+
+
+class Logistic(Binary):
+    name = "logistic"
+    purpose = "predicts the chance of a like"
+    log_odds = 1.0
+
+    @staticmethod
+    def terms(rating: float, prediction: float) -> tuple[float, float]:
+        sign = max(min(rating * 1e30, 1.0), -1.0)
+        margin = sign * prediction
+        odds = math.exp(-max(margin, -30.0))
+        return math.log(1 + odds) + max(-30.0 - margin, 0.0), sign * odds / (1 + odds)
+
+    def multiples(self, summary: Any, config: Any) -> tuple[float, float]:
+        return 1.8, 0.55
+
+
+class Hinge(Binary):
+    name = "hinge"
+    purpose = "tells likes from dislikes by a margin"
+    log_odds = 1.3
+
+    @staticmethod
+    def terms(rating: float, prediction: float) -> tuple[float, float]:
+        sign = max(min(rating * 1e30, 1.0), -1.0)
+        shortfall = max(1 - sign * prediction, 0.0)
+        return shortfall, sign * min(shortfall * 1e30, 1.0)
+
+    def multiples(self, summary: Any, config: Any) -> tuple[float, float]:
+        return 1, 0.8
+
+
+class SquaredHinge(Binary):
+    name = "squared-hinge"
+    purpose = "does so smoothly"
+    log_odds = 2.6
+
+    @staticmethod
+    def terms(rating: float, prediction: float) -> tuple[float, float]:
+        sign = max(min(rating * 1e30, 1.0), -1.0)
+        shortfall = max(1 - sign * prediction, 0.0)
+        return shortfall * shortfall / 2, sign * shortfall
+
+    def multiples(self, summary: Any, config: Any) -> tuple[float, float]:
+        return 0.9, 1.35
 
 
 class Ranking(Loss):
@@ -182,4 +303,7 @@ class Confidence(Ranking):
         return np.append(solve_confidence(history, config.recency or 0), 0)
 
 
-LOSSES: dict[str, Loss] = {loss.name: loss for loss in (Squared(), Softmax(), Confidence())}
+LOSSES: dict[str, Loss] = {
+    kind.name: kind()
+    for kind in (Squared, Absolute, KullbackLeibler, Logistic, Hinge, SquaredHinge, Softmax, Confidence)
+}

@@ -25,12 +25,21 @@ def _trend(arrays: Arrays, counts: Array, sums: Array) -> Array:
 
 
 def initial_biases(
-    backend: Backend, counts: tuple[Array, Array], state: State, passes: int, free: tuple[Array, Array] | None = None
+    backend: Backend,
+    job: Job,
+    counts: tuple[Array, Array],
+    state: State,
+    passes: int,
+    free: tuple[Array, Array] | None = None,
 ) -> None:
     """Alternate between items and users, each fitted to what the other leaves. With `free`, only those rows change."""
+    gain, offset = 1.0, 0.0
+    if job.config.objective.log_odds:  # near even chances, a mean of 1s and -1s is half the log odds
+        gain = 2.0
+        offset = gain * (job.ratings.summary.mean - job.scale.mean) / job.scale.unit
     for side in (1, 0) * passes:
         rows = state[side]
-        sums = backend.sums(side, -state[1 - side].bias[:, None], 1.0)[:, 0]
+        sums = backend.sums(side, -state[1 - side].bias[:, None] - offset, gain)[:, 0]
         if free is None:
             rows.prior[:] = _trend(backend.arrays, counts[side], sums)
         biases = (sums + BIAS_DAMPING * rows.prior) / (counts[side] + BIAS_DAMPING)

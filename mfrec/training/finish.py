@@ -35,9 +35,8 @@ def to_weights(export: Callable[[], State], loop: Loop, keep_seen: bool, trend: 
                 state[0].factors[rows] = with_recent_taste(state[0].factors[rows], recent[rows], config.recency)
     users, items = (_side(state[n], job.ratings.ids[n], job.counts[n], job.scale.unit) for n in (0, 1))
     trend = trend and trend._replace(popularity=trend.popularity[job.counts[1] > 0])
-    return Weights(
-        users, items, job.scale, seen, trend, signals.strength if signals else None, job.ratings.origin.id_types
-    )
+    strength, chances = signals.strength if signals else None, bool(config.objective.log_odds)
+    return Weights(users, items, job.scale, seen, trend, strength, job.ratings.origin.id_types, chances)
 
 
 def usual_trend(ratings: Store) -> Trend | None:

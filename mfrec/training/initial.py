@@ -15,6 +15,8 @@ def random_rows(arrays: Arrays, counts: Array, in_fp32: np.ndarray, config: Conf
     dtype = xp.float32 if in_fp32.any() else xp.float16
     factors = arrays.normal((count, config.factors), dtype, config.init_std, [config.seed, 3, side])
     factors[counts == 0] = 0
+    if config.nonnegative:
+        factors = xp.abs(factors)
     return Rows(
         factors,
         bias=arrays.zeros(count, xp.float32),
@@ -57,5 +59,5 @@ def initial_state(backend: Backend, job: Job, in_fp32: tuple[np.ndarray, np.ndar
         popularity = xp.log(counts[1].clip(min=1) / counts[1][counts[1] > 0].mean())
         items.bias[:] = items.prior[:] = popularity * (counts[1] > 0)
     elif config.biases:
-        initial_biases(backend, weighted, (users, items), start_passes(config) - 1)
+        initial_biases(backend, job, weighted, (users, items), start_passes(config) - 1)
     return users, items

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from mfrec.objectives.scale import Scale
 from mfrec.precision.policies import policy_for
 from mfrec.training.clock import Clock, working_time
 from mfrec.training.initial import initial_state
+from mfrec.training.likes import as_targets
 from mfrec.training.signals import Signals
 
 Record = dict[str, Any]
@@ -28,7 +29,7 @@ Start = Callable[[Backend, Job, tuple[np.ndarray, np.ndarray]], State]
 class Loop:
     """Training on one store. `watched` ratings are scored after each epoch, as the record's `<name>_rmse`.
 
-    If there is a `ranker`, it gives each record its `validation_ndcg`, and patience then goes by that.
+    Each of the `judges` adds its figures to each record. If `validation_ndcg` is among them, patience goes by that.
     """
 
     def __init__(
@@ -39,9 +40,10 @@ class Loop:
         clock: Clock,
         start: Start = initial_state,
         scale: Scale | None = None,
-        ranker: Callable[["Loop"], float] | None = None,
+        judges: Sequence[Callable[["Loop"], Record]] = (),
     ) -> None:
-        self.config, self.clock, self._ranker = config, clock, ranker
+        self.config, self.clock, self._judges = config, clock, judges
+        ratings = as_targets(ratings, config)
         self.history: list[Record] = []
         self.epochs_done = 0
         self.kept_epoch = 0  # the epoch, from 1, whose weights make the model
@@ -94,7 +96,7 @@ class Loop:
             self.kept_epoch = self.epochs_done
 
     def _error(self, record: Record) -> float:
-        return -record["validation_ndcg"] if self._ranker else record["validation_rmse"]
+        return -record["validation_ndcg"] if "validation_ndcg" in record else record["validation_rmse"]
 
     def kept_state(self) -> State:
         """A copy in NumPy arrays, which the caller may use up."""
@@ -129,8 +131,8 @@ class Loop:
             for name, size in self._sizes.items():
                 record[f"{name}_rmse"] = math.sqrt(backend.score(name) / size)
                 self._check(math.isfinite(record[f"{name}_rmse"]), number + 1)
-            if self._ranker:
-                record["validation_ndcg"] = self._ranker(self)
+            for judge in self._judges:
+                record |= judge(self)
         return record
 
     def _training_error(self, outcome: Outcome, epoch: int) -> Record:

@@ -10,7 +10,9 @@ from mfrec.config import Config, Run
 from mfrec.data.hold.coo import Coo, in_memory, renumbered
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Store
+from mfrec.objectives.optimizers import USUAL_EPOCHS
 from mfrec.training.clock import Clock
+from mfrec.training.likes import lowest_like
 from mfrec.training.loop import Loop
 from mfrec.training.quick import quick_settings
 
@@ -20,6 +22,8 @@ HELD_OUT = 0.15
 EPOCHS = 8
 MOST_FACTORS = 64  # the run's own 128 would save compiling a kernel once, but add a tenth to every small run
 LADDERS = ((2, 4), (1 / 3, 1 / 9, 1 / 27))  # multiples of the default, for noisy and for clean ratings
+CONSTRAINED_START = 0.08  # the deviation of constrained factors at first. From the usual start, most would stay at 0.
+NONNEGATIVE_STEP = 2.5  # times the usual step, as half of the updates are cut off. A short run has large ones already.
 
 
 def dense_sample(ratings: Store, size: int, seed: int) -> Coo:
@@ -80,15 +84,27 @@ def penalty_multiple(ratings: Store, asked: Config) -> float:
     return best
 
 
+def _for_its_loss(config: Config, given: Config, ratings: Store) -> Config:
+    step, penalty = config.objective.multiples(ratings.summary, config)
+    # Adam's steps do not depend on the size of the gradients.
+    multiples = {"lr": 1 if config.step_rule.moments else step, "reg": penalty, "reg_count": penalty}
+    if (config.l1 or config.nonnegative) and config.centred and config.step_rule.per_row:
+        multiples["init_std"] = max(1, CONSTRAINED_START / (config.init_std or 1))
+        multiples["lr"] *= NONNEGATIVE_STEP if config.nonnegative and config.epochs >= USUAL_EPOCHS else 1
+    unset = {name: own for name, own in multiples.items() if own != 1 and getattr(given, name) is None}
+    config = replace(config, **{name: round(getattr(config, name) * own, 6) for name, own in unset.items()})
+    return replace(config, likes_from=lowest_like(ratings, config)) if config.objective.log_odds else config
+
+
 def resolve_for(ratings: Store, asked: Config, run: Run) -> Config:
     """`asked.resolved()`, with the defaults that depend on the data fitted to it. Giving reg turns that off."""
-    asked = quick_settings(ratings, asked) if asked.quick else asked
+    given, asked = asked, quick_settings(ratings, asked) if asked.quick else asked
     if asked.goal == "lists":
         from mfrec.training.search import settings_for_lists
 
         return settings_for_lists(in_memory(ratings), asked, run)
-    config = asked.resolved()
-    usual = config.objective.tries_penalties and config.step_rule.per_row and config.standardize
+    config = _for_its_loss(asked.resolved(), given, ratings)
+    usual = config.objective.tries_penalties and config.step_rule.per_row and config.standardize and config.factors
     if asked.reg is not None or not usual or len(ratings) < FEWEST:
         return config
     return _scaled(config, asked, penalty_multiple(ratings, asked))

@@ -19,7 +19,7 @@ REG_COUNT = 2.4
 
 
 def quick_settings(ratings: Store, asked: Config) -> Config:
-    """What was given stays. The steps and penalties suit only the default loss and optimizer."""
+    """What was given stays. The steps and penalties suit only pointwise losses and the default optimizer."""
     users, items = (int(np.count_nonzero(side)) for side in ratings.summary.counts)
     per_row = len(ratings) / (users + items)
     if per_row < 5:
@@ -29,7 +29,7 @@ def quick_settings(ratings: Store, asked: Config) -> Config:
     else:
         sizes, steps = THIN if per_row < 50 else RICH
     chosen: dict[str, Any] = dict(sizes)
-    if asked.objective.tries_penalties and asked.step_rule is Config().step_rule:
+    if asked.objective.pointwise and asked.step_rule is Config().step_rule:
         chosen |= steps | {"reg_count": REG_COUNT}
         chosen["lr"] = round(steps["lr"] * min(1, sizes["epochs"] / (asked.epochs or 1)) ** 0.75, 7)
     return replace(asked, **{name: value for name, value in chosen.items() if getattr(asked, name) is None})

@@ -21,6 +21,7 @@ from mfrec.model.metrics import (
     Metrics,
     baselines_of,
     measure_ranking,
+    prediction_errors,
     rmse_of_biases,
     rmse_of_mean,
     warn_if_worse_than_mean,
@@ -107,13 +108,13 @@ class Trainer:
         if self._asked.patience and run.validation is None:
             self._train, self._held["validation"] = self._train.split(PATIENCE_SHARE, seed + 1, self._split)
         self._untamed = self._train
-        if self._asked.objective.predicts_ratings:
+        if self._asked.objective.predicts_ratings and not self._asked.objective.log_odds:
             self._train = tamed(self._train)
 
     def _simpler_models(self) -> dict[str, float] | None:
         """The test RMSE of the mean rating, and of biases that are fitted without factors."""
         test, loop = self._held.get("test"), self._loop
-        if test is None or not loop.config.objective.predicts_ratings:
+        if test is None or not loop.config.objective.predicts_ratings or loop.config.objective.log_odds:
             return None
         biases = biases_alone(loop.backend, loop.job, device_counts(loop.backend, loop.job)[1])
         users, items = (ours.find(theirs.names) for ours, theirs in zip(self._train.ids, test.ids, strict=True))
@@ -134,20 +135,36 @@ class Trainer:
         return loop
 
     def _open_loop(self, config: Config, start: Start) -> Loop:
-        ranker = self._validation_ndcg if self._ranks and "validation" in self._held else None
-        return Loop(self._train, config, self._held, self._clock, start, ranker=ranker)
+        judges = [self._validation_ndcg] if self._ranks and "validation" in self._held else []
+        watched = self._held
+        if watched and self._beyond_rows:
+            judges, watched = [self._held_out_errors, *judges], {}
+        return Loop(self._train, config, watched, self._clock, start, judges=judges)
+
+    @property
+    def _beyond_rows(self) -> bool:
+        """Whether a prediction takes more than the rows that a backend has, so that only a model can be scored."""
+        return bool(self._asked.objective.log_odds)
+
+    def _held_out_errors(self, loop: Loop) -> Record:
+        weights, record = to_weights(loop.export, loop, keep_seen=False), Record()
+        for name, store in self._held.items():
+            errors = prediction_errors(weights, store, loop.config)
+            record |= {f"{name}_{key}": errors[key] for key in ("rmse", "log_loss") if key in errors}
+        return record
 
     @property
     def _ranks(self) -> bool:
         """Whether this run is judged by its lists."""
         return self._run.metric(self._asked) == "ndcg"
 
-    def _validation_ndcg(self, loop: Loop) -> float:
+    def _validation_ndcg(self, loop: Loop) -> Record:
         from mfrec.model.ranking import Ranker
 
         ranker = Ranker(to_weights(loop.export, loop, keep_seen=True), loop.config.objective)
         options, relevant = Ranking(self._run.top), self._run.relevant
-        return measure_ranking(ranker, self._held["validation"], options, relevant, baselines=False)["ndcg"]
+        found = measure_ranking(ranker, self._held["validation"], options, relevant, baselines=False)
+        return {"validation_ndcg": found["ndcg"]}
 
     @functools.cached_property
     def _fingerprints(self) -> dict[str, str]:
@@ -225,7 +242,8 @@ class Trainer:
         loop, model = self._loop, self.model()
         with self._clock.phase("evaluate"), using_threads(self._threads):
             test = self._held.get("test")
-            metrics = Metrics() if test is None else replace(model._measure(test, self._run), baselines=self._baselines)
+            metrics = Metrics() if test is None else model._measure(test, self._run)
+            metrics = replace(metrics, baselines=self._baselines or metrics.baselines)
         warn_if_worse_than_mean(metrics)
         training = sum(record["seconds"] for record in loop.history)
         return {

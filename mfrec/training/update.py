@@ -56,7 +56,7 @@ def update(model: Model | PathLike, ratings: Source, *, replay: Source | None = 
 
     def opened(source: Source) -> Coo:
         store = open_store(source, reading, need_for(config.loss), threads=own["threads"]).spelled_as(old.ids)
-        return in_memory(tamed(store) if config.objective.predicts_ratings else store)
+        return in_memory(tamed(store) if config.objective.predicts_ratings and not old.chances else store)
 
     with using_threads(own["threads"]):
         addition = Addition(old, opened(ratings))
@@ -69,7 +69,7 @@ def update(model: Model | PathLike, ratings: Source, *, replay: Source | None = 
             weights, records = refresh(addition, config), []
         else:
             weights, records = _without_replay(addition, config, own, model.history)
-    if config.objective.predicts_ratings:
+    if config.objective.predicts_ratings and not old.chances:
         summary = addition.ratings.summary
         scale = old.scale._replace(low=min(old.scale.low, summary.low), high=max(old.scale.high, summary.high))
         weights = weights._replace(scale=scale, trend=None)
@@ -117,7 +117,7 @@ def _without_replay(
     news = _news(addition, history)
     if news is None:
         return old, []
-    if old.seen and config.objective.quadratic and "lr" not in settings:
+    if old.seen and config.objective.quadratic and not (config.l1 or config.nonnegative) and "lr" not in settings:
         return anchored_update(news, config, settings.get("epochs", SWEEPS), settings["threads"])
     return WarmStart(news, config, settings, replaying=False).run()
 

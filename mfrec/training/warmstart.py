@@ -70,7 +70,7 @@ class WarmStart:
         # In a replay, two passes over all ratings are not worth it for a few new rows, which SGD can see to.
         many = sum(own[new].sum() for own, new in zip(job.counts, free, strict=True)) > len(job.ratings) / 1000
         if job.config.biases and job.config.objective.predicts_ratings and (many or not self.replaying):
-            initial_biases(backend, counts, (users, items), 1 if self.replaying else 2, free)
+            initial_biases(backend, job, counts, (users, items), 1 if self.replaying else 2, free)
         return users, items
 
     def _rows(self, side: int, backend: Backend, job: Job, in_fp32: np.ndarray) -> Rows:

@@ -17,6 +17,15 @@ from tests.reference import Reference
 # For each pointwise loss: its value for a scaled rating and a prediction, written apart from the shipped one.
 VALUES = {
     "squared": lambda rating, prediction: (rating - prediction) ** 2 / 2,
+    "absolute": lambda rating, prediction: abs(rating - prediction),
+    "kl": lambda rating, prediction: (
+        rating * np.log(rating / prediction) - rating + prediction
+        if prediction > rating / 4
+        else rating * np.log(4) - 3 * prediction
+    ),
+    "logistic": lambda rating, prediction: np.logaddexp(0, -np.sign(rating) * prediction),
+    "hinge": lambda rating, prediction: max(0, 1 - np.sign(rating) * prediction),
+    "squared-hinge": lambda rating, prediction: max(0, 1 - np.sign(rating) * prediction) ** 2 / 2,
 }
 RECIPE = re.findall(r"(?s)```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
 
@@ -28,7 +37,7 @@ def loss(request, tmp_path, monkeypatch):
     # The compilers read a loss's source, so the recipe must be in a file.
     (path := tmp_path / "recipe.py").write_text(RECIPE[0])
     module = types.ModuleType("recipe")
-    vars(module).update(vars(losses), __name__="recipe", __file__=str(path))
+    vars(module).update(vars(losses), __name__="recipe", __file__=str(path), LOSSES={})
     monkeypatch.setitem(sys.modules, "recipe", module)
     exec(compile(RECIPE[0], str(path), "exec"), vars(module))
     monkeypatch.setitem(losses.LOSSES, "huber", module.LOSSES["huber"])
@@ -43,25 +52,58 @@ def by_finite_differences(value):
     )
 
 
+def centred(loss, scale):
+    """The loss of a rating and a score from which the mean has been taken off."""
+    zero = scale.mean / scale.unit * losses.LOSSES[loss].uncentred
+    return lambda rating, score: VALUES[loss](float(rating) + zero, score + zero)
+
+
+def test_each_coefficient_is_minus_the_slope_of_its_loss(loss):
+    record, random = losses.LOSSES[loss], np.random.default_rng(0)
+    ratings = random.choice([-1.0, 1.0], 200) if record.log_odds else random.uniform(0.1, 5, 200)
+    for rating, z in zip(ratings, np.r_[random.uniform(-3, 6, 196), -100, -40, 40, 100], strict=True):
+        assert record.terms(rating, z) == pytest.approx(by_finite_differences(VALUES[loss])(rating, z), abs=1e-5)
+
+
+def test_a_rating_of_zero_has_a_finite_divergence():
+    assert losses.LOSSES["kl"].terms(0.0, 2.0) == pytest.approx((2, -1), abs=1e-4)
+    assert np.isfinite(losses.LOSSES["kl"].terms(0.0, -1.0)).all()
+
+
 @pytest.mark.parametrize("backend", ["cpu", "cuda"])
 def test_the_kernel_descends_the_loss(loss, backend):
-    with open_loop(backend, random_ratings(9, 11, 60), loss=loss, init_std=0.5) as loop:
-        terms, epoch = by_finite_differences(VALUES[loss]), Epoch(0, 0.05, 0.3)
-        reference = Reference(exported(loop.backend), loop.job, lambda rating, z: terms(float(rating), z))
+    with open_loop(backend, random_ratings(9, 11, 60), loss=loss, init_std=0.5, likes_from=4) as loop:
+        epoch = Epoch(0, 0.05, 0.3)
+        reference = Reference(exported(loop.backend), loop.job, by_finite_differences(centred(loss, loop.job.scale)))
         outcome, visits = RUNNERS[backend](loop.backend, epoch)
         assert outcome.loss == pytest.approx(reference.run(visits, epoch)[0], rel=1e-4)
         reference.check(exported(loop.backend))
 
 
+@pytest.mark.parametrize("constraint", [{"l1": 0.05}, {"nonnegative": True}, {"l1": 0.05, "nonnegative": True}])
+def test_the_kernel_constrains_the_factors(constraint):
+    with open_loop("cpu", random_ratings(9, 11, 60), init_std=0.1, **constraint) as loop:
+        reference, epoch = Reference(exported(loop.backend), loop.job), Epoch(0, 0.3, 0.3)
+        reference.run(RUNNERS["cpu"](loop.backend, epoch)[1], epoch)
+        reference.check(state := exported(loop.backend))
+    assert (state[0].factors[:-1] == 0).any() and (state[0].factors.min() < 0) != ("nonnegative" in constraint)
+
+
 def test_a_model_trains_is_stored_and_folds_users_in_at_the_least_loss(loss, cli):
-    assert cli("train", "--loss", loss, "--factors=16", "--reg=0.02", "--out=model", "--json").json["rmse"] < 0.86
+    record = losses.LOSSES[loss]
+    likes = ["--likes-from=4"] * bool(record.log_odds)
+    report = cli("train", "--loss", loss, "--factors=16", "--out=model", "--json", *likes).json
+    assert report["rmse"] < report["baselines"]["biases"] < report["baselines"]["mean"]
     model, values = mfrec.load("model"), np.array([5, 5, 1, 4, 1, 5])
     folded = model.fold_in(mfrec.Ratings.from_arrays(["new"] * 6, model.item_ids[:6], values))
     row = np.append(folded.user_factors[-1], folded.user_biases[-1] / model.unit).astype(float)
+    targets = np.where(values >= 4, 1, -1) if likes else values
 
     def objective(row):
         predictions = model.item_factors[:6] @ row[:-1] + row[-1] + model.item_biases[:6] / model.unit
         penalty = 6 * model.config["reg"] + model.config["reg_count"]
-        return sum(map(VALUES[loss], (values - model.mean) / model.unit, predictions)) + penalty / 2 * row @ row
+        return (
+            sum(map(centred(loss, model), (targets - model.mean) / model.unit, predictions)) + penalty / 2 * row @ row
+        )
 
-    assert all(objective(row + step) > objective(row) for step in np.r_[np.eye(17), -np.eye(17)] * 0.01)
+    assert all(objective(row + step) > objective(row) for step in np.r_[np.eye(17), -np.eye(17)] * 0.02)

@@ -67,7 +67,7 @@ def adam_kernel(variant: Variant) -> Any:
             u, i = ratings[n].user, ratings[n].item
             p, q = read(users, u, storage, width), read(items, i, storage, width)
             prediction = users.state[u].bias + items.state[i].bias + simd.dot(p, q)
-            term, error = loss_terms(loss_name, (ratings[n].value - step.mean) * step.per_unit, prediction)
+            term, error = loss_terms(loss_name, ratings[n].value, prediction, step)
             loss += weight_of(ratings[n]) * term
             error = max(min(weight_of(ratings[n]) * error, step.limit), -step.limit)
             users.state[u].bias = row_step(users.state[u], error, step, True)[2]

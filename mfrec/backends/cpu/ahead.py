@@ -36,7 +36,9 @@ def compile_for(variant: Variant, expected: int) -> None:
         np.zeros(2 * variant.width, np.uint16), places, np.zeros(1, tables.STATE), np.zeros(1, np.int32), nothing
     )
     floats: Any = np.zeros(6, np.float32)
-    training_kernel(variant, expected)(ratings, band, band, Step._make([*floats, 0, False, 32, 0]), (nothing, nothing))
+    training_kernel(variant, expected)(
+        ratings, band, band, Step._make([*floats, 0, False, 32, 0, floats[0]]), (nothing, nothing)
+    )
     error_kernel(variant.width, variant.storage)(ratings, band, band, Scale(0.0, 1.0, 0.0, 1.0))
 
 

@@ -57,7 +57,9 @@ def _drain(sweep: int, given: Any, users: Array, items: Array, tasks: Array, cou
     while n < len(tasks):
         part = simd.moved(ratings, ratings.ctypes.data + tasks[n, FIRST] * ratings.itemsize, tasks[n, COUNT])
         noise = step.noise + tasks[n, START] * NOISE_PER_RATING
-        own = Step(step.lr, step.reg, step.bias_step, step.mean, step.per_unit, step.limit, noise, False, step.bits, 0)
+        own = Step(
+            step.lr, step.reg, step.bias_step, step.mean, step.per_unit, step.limit, noise, False, step.bits, 0, step.l1
+        )
         bands = _band(like, users, tasks[n, USER_BAND]), _band(like, items, tasks[n, ITEM_BAND])
         loss += simd.call_at(sweep, (part, bands[0], bands[1], own, sums))
         n = simd.claim(counter)

@@ -27,23 +27,24 @@ _NO_SUMS = (np.empty(0, np.float32),) * 2
 def variant_of(config: Config, clipped: bool) -> Variant:
     storage = storage_of(config)
     stochastic, frozen = storage != FP32 and config.rounding == "stochastic", AUDIENCE_FACTORS * config.audience_factors
-    return Variant(config.loss, padded(config.factors), storage, stochastic, has_row_state(config), clipped, frozen)
+    variant = Variant(config.loss, padded(config.factors), storage, stochastic, has_row_state(config), clipped, frozen)
+    return variant._replace(sparse=bool(config.l1), nonnegative=bool(config.nonnegative))
 
 
-def _holds_users(storage: int, width: int, ratings: int) -> bool:
+def _holds_users(variant: Variant, ratings: int) -> bool:
     """Which SGD kernel to take. The one that holds its users is faster on wide rows and in fp16, but compiles for
-    three times as long. So a small set gets it only where the other is far behind."""
+    three times as long. So a small set gets it only where the other is far behind. It cannot constrain factors."""
     widest = 128 if ratings < MANY_RATINGS and simd.instruction_set() == "avx512f" else 64
-    return storage != FP32 or width > widest
+    return variant.storage != FP32 or (variant.width > widest and not variant.sparse and not variant.nonnegative)
 
 
 def training_kernel(variant: Variant, ratings: int) -> Any:
-    return (sgd_held.held_kernel if _holds_users(variant.storage, variant.width, ratings) else sgd.sgd_kernel)(variant)
+    return (sgd_held.held_kernel if _holds_users(variant, ratings) else sgd.sgd_kernel)(variant)
 
 
 def streams_for(config: Config, ratings: int) -> int:
     """How many users' runs to interleave. A deterministic run has two with any kernel, so that its order stays."""
-    held = _holds_users(storage_of(config), padded(config.factors), ratings)
+    held = _holds_users(variant_of(config, clipped=False), ratings)
     return sgd_held.STREAMS if held or config.step_rule.moments or config.deterministic else sgd.STREAMS
 
 
@@ -137,6 +138,7 @@ class Engine:
             sample=False,
             bits=epoch.bits,
             position=epoch.number * self._ratings + turn.start(self._ratings),
+            l1=f32(config.l1 or 0),
         )
 
     def _set_all_steps(self, like: np.ndarray, table: np.ndarray, step: Step, epoch: Epoch) -> None:

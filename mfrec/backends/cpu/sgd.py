@@ -1,4 +1,4 @@
-"""The SGD kernel for narrow rows in fp32: one source for every pointwise loss and width.
+"""The SGD kernel for narrow or constrained rows in fp32: one source for every pointwise loss and width.
 
 With e the loss's coefficient (for squared loss, r - b_u - b_i - p.q) and from the old values, each rating makes
 
@@ -18,7 +18,7 @@ import numpy as np
 from mfrec.backends.base import FP32
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.simd import LANES
-from mfrec.backends.cpu.step import Step, Variant, row_step
+from mfrec.backends.cpu.step import Step, Variant, constrained, row_step
 from mfrec.backends.cpu.tables import Band, prefetch
 from mfrec.backends.cpu.terms import loss_terms, source_hash, weight_of
 from mfrec.runtime.jit import kernel
@@ -29,7 +29,7 @@ STREAMS = 4
 
 @functools.cache
 def sgd_kernel(variant: Variant) -> Any:
-    loss_name, width, storage, _, per_row, clipped, frozen, ahead = variant
+    loss_name, width, storage, _, per_row, clipped, frozen, ahead, sparse, nonnegative = variant
     assert storage == FP32
     reload = not simd.fits_in_registers(2 * width)
 
@@ -47,7 +47,7 @@ def sgd_kernel(variant: Variant) -> Any:
             at_p, at_q = np.int64(rating.user) * 2 * width, np.int64(rating.item) * 2 * width
             score = simd.dot(simd.load(users.factors, at_p, width), simd.load(items.factors, at_q, width))
             score += user.bias + item.bias if per_row else f32(0)
-            term, error = loss_terms(loss_name, (rating.value - step.mean) * step.per_unit, score)
+            term, error = loss_terms(loss_name, rating.value, score, step)
             loss += weight_of(rating) * term
             error = (
                 max(min(weight_of(rating) * error, step.limit), -step.limit) if clipped else weight_of(rating) * error
@@ -59,9 +59,13 @@ def sgd_kernel(variant: Variant) -> Any:
                 simd.barrier()
             for start in range(0, 2 * width, 2 * LANES):
                 p, q = simd.load(users.factors, at_p + start, LANES), simd.load(items.factors, at_q + start, LANES)
-                simd.store(users.factors, at_p + start, shrink_p * p + gain_p * q)
+                p, q = shrink_p * p + gain_p * q, shrink_q * q + gain_q * p
+                if sparse or nonnegative:
+                    p = constrained(p, lr_p * step.l1, sparse, nonnegative)
+                    q = constrained(q, lr_q * step.l1, sparse, nonnegative)
+                simd.store(users.factors, at_p + start, p)
                 if start >= 2 * frozen:
-                    simd.store(items.factors, at_q + start, shrink_q * q + gain_q * p)
+                    simd.store(items.factors, at_q + start, q)
             if per_row:
                 user.bias, item.bias = user_bias, item_bias
         simd.restore_denormals(mode)

@@ -116,7 +116,7 @@ def _update_and_store(
 
 @functools.cache
 def held_kernel(variant: Variant) -> Any:
-    loss_name, width, storage, stochastic, per_row, clipped, frozen, ahead = variant
+    loss_name, width, storage, stochastic, per_row, clipped, frozen, ahead, *_ = variant
 
     def sweep(ratings: np.ndarray, users: Band, items: Band, step: Step, sums: tuple[np.ndarray, np.ndarray]) -> float:
         """Train on each rating in turn, and return the summed loss."""
@@ -133,7 +133,7 @@ def held_kernel(variant: Variant) -> Any:
             u, i, after = now.user, now.item, ratings[np.uint64(min(n + STREAMS, last))]
             (held, scale, score), shares_user, shares_item = stream, others.user == u, others.item == i
             biases = users.state[u].bias + items.state[i].bias if per_row else f32(0)
-            term, error = loss_terms(loss_name, (now.value - step.mean) * step.per_unit, biases + scale * score)
+            term, error = loss_terms(loss_name, now.value, biases + scale * score, step)
             error = max(min(weight_of(now) * error, step.limit), -step.limit) if clipped else weight_of(now) * error
             shrink_p, lr_p, user_bias = row_step(users.state[u], error, step, per_row)
             shrink_q, lr_q, item_bias = row_step(items.state[i], error, step, per_row)

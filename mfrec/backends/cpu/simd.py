@@ -256,6 +256,12 @@ def absolute(builder: Any, row: Any) -> Any:
 
 
 @_gives_row
+def maximum(builder: Any, row: Any, floor: Any) -> Any:
+    """NaN in `row` stays, so that divergence is still noticed."""
+    return builder.select(builder.fcmp_ordered(">", floor, row), floor, row)
+
+
+@_gives_row
 def nearest_integer(builder: Any, row: Any) -> Any:
     return _lanewise(builder, "rint", row)
 

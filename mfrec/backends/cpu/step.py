@@ -23,6 +23,8 @@ class Variant(NamedTuple):
     clipped: bool  # the loss's coefficient is limited
     frozen: int  # leading item factors that are not trained
     ahead: int = AHEAD  # 0 turns prefetching off, for the benchmark of techniques
+    sparse: bool = False  # there is an L1 penalty
+    nonnegative: bool = False
 
 
 class Step(NamedTuple):
@@ -38,6 +40,7 @@ class Step(NamedTuple):
     sample: bool  # whether to sum the gradients by group, if the storage is MIXED
     bits: int  # of muppet's arithmetic
     position: int  # ratings of the whole run before this chunk
+    l1: f32 = f32(0)
 
 
 @kernel
@@ -57,6 +60,17 @@ def row_step(row: Any, error: f32, step: Step, per_row: bool) -> tuple[f32, f32,
         return f32(1) - min(step.lr * step.reg, f32(1)), step.lr, f32(0)
     bias = row.bias + row.bias_decay * (row.prior - row.bias) + step.bias_step * (row.lr * error)
     return row.shrink, row.lr, bias
+
+
+@helper
+def constrained(piece: Any, threshold: f32, sparse: bool, nonnegative: bool) -> Any:
+    """Factors after their update: moved toward 0 by the threshold, but not past it, and then kept from going below."""
+    zero = simd.zeros(LANES)
+    if nonnegative:
+        return simd.maximum(piece - threshold if sparse else piece, zero)
+    if sparse:
+        return simd.maximum(piece - threshold, zero) - simd.maximum(zero - threshold - piece, zero)
+    return piece
 
 
 @inline

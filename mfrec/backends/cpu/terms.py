@@ -21,19 +21,22 @@ def source_hash(loss: str) -> str:
     return hashlib.sha256(inspect.getsource(type(LOSSES[loss])).encode()).hexdigest()[:8]
 
 
-def loss_terms(loss: str, rating: Any, prediction: Any) -> tuple[Any, Any]:
-    """In a kernel, where `loss` is a constant: the loss and the coefficient, in float32."""
+def loss_terms(loss: str, rating: Any, score: Any, step: Any) -> tuple[Any, Any]:
+    """In a kernel, where `loss` is a constant: the loss and the coefficient of a rating as it is stored, in float32."""
     raise NotImplementedError("only kernels can call this")
 
 
 @overload(loss_terms, prefer_literal=True, jit_options={"forceinline": True, "_nrt": False})
-def _compile_terms(loss, rating, prediction):  # type: ignore[no-untyped-def]  # Numba compares the two signatures
+def _compile_terms(loss, rating, score, step):  # type: ignore[no-untyped-def]  # Numba compares the two signatures
     if not isinstance(loss, types.StringLiteral):
         return None
-    terms = helper(LOSSES[loss.literal_value].terms)
+    terms, uncentred = helper(LOSSES[loss.literal_value].terms), LOSSES[loss.literal_value].uncentred
 
-    def in_float32(loss, rating, prediction):  # type: ignore[no-untyped-def]
-        value, coefficient = terms(rating, prediction)
+    def in_float32(loss, rating, score, step):  # type: ignore[no-untyped-def]
+        if uncentred:
+            value, coefficient = terms(rating * step.per_unit, score + step.mean * step.per_unit)
+        else:
+            value, coefficient = terms((rating - step.mean) * step.per_unit, score)
         return np.float32(value), np.float32(coefficient)
 
     return in_float32

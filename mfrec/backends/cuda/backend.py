@@ -40,6 +40,7 @@ def constants(config: Config, chunk: int) -> dict[str, Any]:
     width, storage = padded(config.factors), storage_of(config)
     return {
         "TERMS": kernel.compile_terms(config.objective.terms),  # type: ignore[attr-defined]
+        "UNCENTRED": config.objective.uncentred,  # type: ignore[attr-defined]
         "WIDTH": width,
         "LANES": 1 << (width - 1).bit_length(),
         "CHUNK": chunk,

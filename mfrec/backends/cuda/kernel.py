@@ -100,6 +100,7 @@ def sweep(
     step: tl.tuple,  # lr and keep unless PER_ROW; the biases' share of the step; the limit of the error
     scale: tl.tuple,  # the mean rating, and 1 / unit
     TERMS: tl.constexpr,  # from compile_terms
+    UNCENTRED: tl.constexpr,  # as the loss's record has it
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,  # WIDTH, rounded up to a power of two
     CHUNK: tl.constexpr,
@@ -138,7 +139,11 @@ def sweep(
                     item_bias = tl.load(item_state + BIAS, cache_modifier=".cg")
                 following = tl.minimum(n + 1, stop - 1)  # fetched now, so that it is here by the next turn
                 u, next_i = tl.load(ratings[0] + following), tl.load(ratings[1] + following)
-                term, error = TERMS((r - scale[0]) * scale[1], user_bias + item_bias + tl.sum(p * q))
+                score = user_bias + item_bias + tl.sum(p * q)
+                if UNCENTRED:
+                    term, error = TERMS(r * scale[1], score + scale[0] * scale[1])
+                else:
+                    term, error = TERMS((r - scale[0]) * scale[1], score)
                 r = tl.load(ratings[2] + following)
                 loss += term
                 error = tl.maximum(tl.minimum(error, step[3]), -step[3])

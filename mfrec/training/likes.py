@@ -1,0 +1,36 @@
+"""Ratings as likes and dislikes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mfrec.config import Config
+from mfrec.data.hold.coo import in_memory
+from mfrec.data.hold.store import Store
+from mfrec.errors import InputError
+
+
+def lowest_like(ratings: Store, asked: Config) -> float:
+    """It must be clear which ratings are likes, and there must be both kinds."""
+    low, high = ratings.summary.low, ratings.summary.high
+    if asked.likes_from is None and any(((own.value > low) & (own.value < high)).any() for own in ratings.batches()):
+        raise InputError(
+            f"--loss {asked.loss} needs likes and dislikes, but the ratings run from {low:g} to {high:g}. "
+            "Name the lowest that is a like, with --likes-from."
+        )
+    lowest = high if asked.likes_from is None else asked.likes_from
+    if not low < np.float32(lowest) <= high:
+        span = f"are all {low:g}" if low == high else f"run from {low:g} to {high:g}"
+        raise InputError(
+            f"--loss {asked.loss} needs both likes and dislikes, but the ratings {span}. "
+            "Check --likes-from; or for likes alone, use --goal lists."
+        )
+    return lowest
+
+
+def as_targets(ratings: Store, config: Config) -> Store:
+    """What the loss is fitted to. Likes are held in memory."""
+    if not config.objective.log_odds:
+        return ratings
+    coo = in_memory(ratings)
+    return replace(coo, columns=replace(coo.columns, value=config.objective.targets(coo.value, config)), layouts=None)
