@@ -15,6 +15,7 @@ from mfrec.objectives.losses import LOSSES, Loss
 from mfrec.objectives.optimizers import OPTIMIZERS, USUAL_EPOCHS, Optimizer
 
 USUAL_FACTORS, MAX_FACTORS = 128, 1024
+GIBBS_EPOCHS = 10
 MAX_WEIGHT = 1e18
 MOST_BANDS = 1024  # of users, and of items
 DEFAULT_HOLDOUT = 0.1
@@ -24,6 +25,7 @@ FIRST_NAMES = {"audience_factors": "implicit"}
 _SECONDS = {"second": 1, "min": 60, "hour": 3600, "day": 86_400, "week": 604_800, "year": 31_557_600}
 ADAPTIVE = ("switch", "mascot")
 UPDATE_SETTINGS = ("epochs", "lr", "seed", "threads", "deterministic")
+FEATURE_SETTINGS = ("user_features", "item_features", "user_columns", "item_columns")
 HARDWARE = ("backend", "threads", "workers", "address")  # where a run takes place, not what it is
 METRICS = ("rmse", "mae", "rmse_warm", "log_loss", "auc", "accuracy", "ndcg", "recall")  # that sum up a run
 # What a run is compared with, and the metric that each has in its `baselines`.
@@ -34,6 +36,7 @@ ONLY_WITH: dict[tuple[str, tuple[str, ...]], tuple[str, ...]] = {
     **{("loss", (name,)): loss.settings for name, loss in LOSSES.items()},
     **{("optimizer", (name,)): optimizer.settings for name, optimizer in OPTIMIZERS.items()},
     ("loss", tuple(name for name, loss in LOSSES.items() if loss.log_odds)): ("likes_from",),
+    ("solver", ("sgd",)): ("lr", "reg", "reg_count", "init_std", "order"),
     ("precision", ("fp16", *ADAPTIVE)): ("rounding",),
     ("precision", ADAPTIVE): ("threshold", "sample_share", "interval", "first_check"),
     ("precision", ("mascot",)): ("groups",),
@@ -157,12 +160,14 @@ class Config(Settings):
     rescale: str = _setting(None, str, "Model", "With --no-standardize, train on ratings mapped onto this range, as 1,5. Results stay in your units.")
     audience_factors: bool = _setting(None, bool, "Model", "Fix 16 of each item's factors by who rated it. Default: on from 32 factors, unless with sgd, softmax or lists.")
     loss: str = _setting(None, str, "Model", " ".join(f"{name} {loss.purpose}." for name, loss in LOSSES.items()) + " Default: by the goal.", choices=LOSSES)
+    time: bool = _setting(False, bool, "Model", "Let the biases of ratings move with their timestamps.")
     likes_from: float = _setting(None, float, "Model", "For the losses of likes: the lowest rating that is a like. Default: the higher one, if there are just two.", -math.inf)
     nonnegative: bool = _setting(False, bool, "Model", "Keep all factors at 0 or above.")
     negatives: int = _setting(128, int, "Model", "softmax: items sampled against each positive. 1 gives BPR.", 1, 4096)
     keep_seen: bool = _setting(True, bool, "Model", "Store each user's items, to leave them out of recommendations.")
 
-    epochs: int = _setting(None, int, "Training", "Passes over the training ratings. Default: 20; 10 for lists; 40 for softmax.", 1, 1_000_000)
+    solver: str = _setting("sgd", str, "Training", "gibbs is Bayesian: it is slower and more accurate, needs no penalty, and gives intervals.", choices="sgd gibbs")
+    epochs: int = _setting(None, int, "Training", "Passes over the training ratings; with gibbs, ten each. Default: 20; 10 for lists and gibbs; 40 for softmax.", 1, 1_000_000)
     quick: bool = _setting(None, bool, "Training", "Choose a short run for the density of the ratings, with fewer factors and no trial of the penalty.")
     patience: int = _setting(None, int, "Training", "Stop after this many epochs without a better validation RMSE or NDCG, and keep the best.", 1, 1_000_000)
     optimizer: str = _setting("rowwise", str, "Training", " ".join(f"{name}: {own.purpose}." for name, own in OPTIMIZERS.items()), choices=OPTIMIZERS)
@@ -245,6 +250,14 @@ class Config(Settings):
         return self.standardize or self.biases
 
     @property
+    def timed(self) -> bool:
+        return self.time and self.goal != "lists"
+
+    @property
+    def by_sgd(self) -> bool:
+        return self.solver == "sgd" and self.objective.solver == "sgd"
+
+    @property
     def rescaled_range(self) -> tuple[float, float] | None:
         return parse_range(self.rescale) if self.rescale else None
 
@@ -253,7 +266,7 @@ class Config(Settings):
 
     def resolved(self) -> "Config":
         defaults: dict[str, Any] = {
-            "epochs": USUAL_EPOCHS,
+            "epochs": GIBBS_EPOCHS if self.solver == "gibbs" else USUAL_EPOCHS,
             "factors": USUAL_FACTORS,
             "audience_factors": self._usual_factors >= 2 * AUDIENCE_FACTORS and not self.nonnegative,
             "workers": 2 if self.backend == "ray" else None,
@@ -317,6 +330,10 @@ class Run(Settings):
     holdout: float = _setting(None, float, "Data", "Share of the ratings to test on, if there is no --test. Default: 0.1.", 0, 0.99)
     split: str = _setting(None, str, "Data", "Hold out at random, the newest ratings (time), or each user's newest (last). For lists it also says how their settings are tried out. Default: random; time for lists with timestamps.", choices="random time last")
     validation: Any = _setting(None, object, "Data", "Ratings that may steer the choice of epoch or settings. Default: a slice of the training ratings, where one is needed.")
+    item_features: Any = _setting(None, object, "Features", "A table of items: their id, and then categories, lists such as Comedy|Drama, and numbers.")
+    user_features: Any = _setting(None, object, "Features", "Such a table of users.")
+    item_columns: str = _setting(None, str, "Features", "The columns of --item-features to use, as genres,year. Default: all but free text.")
+    user_columns: str = _setting(None, str, "Features", "Those of --user-features.")
     top: int = _setting(None, int, "Data", "Also measure lists of N items, beside popularity, and let their NDCG steer --patience and tune. Default: 10, for a model that predicts no ratings.", 1, 2**31 - 1)
     relevant: float = _setting(None, float, "Data", "In measuring lists, count only held-out ratings of at least this. Default: all count.", -math.inf)
     checkpoint: str = _setting(None, str, "Data", "Save the whole training state to this file after each epoch.")
@@ -324,19 +341,29 @@ class Run(Settings):
     # fmt: on
 
     def __post_init__(self) -> None:
+        for side in ("user", "item"):
+            if isinstance(columns := getattr(self, f"{side}_columns"), list | tuple):
+                object.__setattr__(self, f"{side}_columns", _as_text(columns))
+            if columns and getattr(self, f"{side}_features") is None:
+                raise InputError(f"--{side}-columns needs --{side}-features FILE.")
         super().__post_init__()
         if self.test is not None and self.holdout:
             raise InputError("Give --test or --holdout, not both.")
         if self.resume and not self.checkpoint:
             raise InputError("--resume needs --checkpoint PATH, the file to go on from.")
 
+    @property
+    def features(self) -> dict[str, Any]:
+        """The settings of features, for another run on the same users and items."""
+        return {name: getattr(self, name) for name in FEATURE_SETTINGS}
+
     def metric(self, config: Config) -> str:
         """The figure that sums up and steers a run."""
         return "ndcg" if self.top or self.relevant is not None else config.objective.metric
 
     def needs_times(self, config: Config) -> bool:
-        """To split by them, or for the list of what is popular now that every NDCG is shown beside."""
-        return self.split in ("time", "last") or self.metric(config) == "ndcg"
+        """For the model, to split by them, or for the list of what is popular now that every NDCG is shown beside."""
+        return config.timed or self.split in ("time", "last") or self.metric(config) == "ndcg"
 
     def split_for(self, config: Config, timed: bool) -> str:
         """Lists are used on what happens next, so that is what they are tested on."""
@@ -360,7 +387,7 @@ class Ranking(Settings):
     """What a list of items may hold."""
 
     top: int = _setting(10, int, "Lists", "Items in each list.", 1, 2**31 - 1)
-    min_ratings: int = _setting(1, int, "Lists", "List only items with this many training ratings or more.", 0, 2**53)
+    min_ratings: int = _setting(0, int, "Lists", "List only items with this many training ratings or more.", 0, 2**53)
     include_seen: bool = _setting(False, bool, "Lists", "Also list items that the user has rated.")
     # fmt: on
 

@@ -36,6 +36,10 @@ def open_backend(job: Job) -> Backend:
         from mfrec.backends.cpu.als_solver import AlsSolver
 
         return cast(Backend, AlsSolver(job))  # its loss needs nothing that a Backend has beyond a Solver
+    if config.solver == "gibbs":
+        from mfrec.backends.cpu.gibbs_solver import GibbsSolver
+
+        return cast(Backend, GibbsSolver(job))  # likewise
     if config.backend == "cuda":
         return _open_cuda(job)
     if config.backend == "ray":

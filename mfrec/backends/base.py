@@ -6,13 +6,14 @@ end with the spare row, which has no ratings and stands for every unknown id.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from mfrec.backends.arrays import Array, Arrays
 from mfrec.config import ADAPTIVE, Config
 from mfrec.data.hold.store import Store
+from mfrec.data.hold.timeline import Timeline
 from mfrec.errors import InputError, spelled
 from mfrec.objectives.scale import Scale
 
@@ -41,6 +42,9 @@ class Job:
     groups: tuple[np.ndarray, np.ndarray]  # int32: each row's precision group
     weighted: bool = False  # SGD multiplies each rating's loss by its weight, over the mean weight
     confidences: np.ndarray | None = None  # for ALS: one for each event, which must then be in memory
+    # For Gibbs sampling. These two number only the rows that have ratings.
+    timeline: Timeline | None = None
+    features: tuple[Any, Any] = (None, None)  # a sparse matrix for each side that has any
 
     @property
     def group_counts(self) -> tuple[int, int]:
@@ -162,3 +166,13 @@ class Backend(Solver, Protocol):
 
     def score(self, name: str) -> float:
         """The sum of squared errors of the clipped predictions, in the user's units."""
+
+
+class Sampler(Solver, Protocol):
+    """A solver whose state is the mean of draws. It is scored through the model that this mean makes."""
+
+    spreads: list[np.ndarray]  # for each side, as model.weights.Spread has them, but scaled
+    time_values: np.ndarray  # of the job's timeline, scaled
+
+    def memory(self) -> dict[str, np.ndarray]:
+        """The arrays that it keeps beside the rows. A checkpoint stores them, and a resumed run writes into them."""

@@ -26,6 +26,21 @@ CONSTRAINT_NEEDS: Needs = {
     "optimizer": ("rowwise", "sgd"),
     "loss": tuple(name for name, loss in LOSSES.items() if loss.pointwise),
 }
+GIBBS_NEEDS: Needs = {
+    "loss": ("squared",),
+    "backend": ("cpu",),
+    "precision": ("fp32",),
+    "optimizer": ("rowwise",),
+    "biases": (True,),
+    "standardize": (True,),
+    "nonnegative": (False,),
+    "l1": (0,),
+}
+# The effects of time are taken off the ratings, which suits only a loss of their difference. Lists use times anyway.
+TIME_NEEDS: Needs = {
+    "loss": tuple(n for n, loss in LOSSES.items() if loss.pointwise and not loss.uncentred),  # type: ignore[attr-defined]
+    "biases": (True,),
+}
 
 
 def _flag(name: str, values: tuple[object, ...]) -> str:
@@ -37,11 +52,15 @@ def _flag(name: str, values: tuple[object, ...]) -> str:
 
 def conflict(config: Config) -> str | None:
     """Why these settings do not go together, if they do not."""
+    if config.solver == "gibbs" and config.patience:
+        return "--solver gibbs takes no --patience: it averages its epochs, so more of them never overfit."
     needs_of = {
         "backend": BACKEND_NEEDS.get(config.backend, {}),
         "optimizer": config.step_rule.needs,
         "goal" if config.goal else "loss": config.objective.needs,
         "precision": PRECISION_NEEDS.get(config.precision, {}),
+        "solver": GIBBS_NEEDS if config.solver == "gibbs" else {},
+        "time": TIME_NEEDS if config.timed else {},
         "l1": CONSTRAINT_NEEDS if config.l1 else {},
         "nonnegative": {**CONSTRAINT_NEEDS, "audience_factors": (False,)} if config.nonnegative else {},
     }

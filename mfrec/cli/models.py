@@ -7,7 +7,7 @@ import typer
 import mfrec
 from mfrec.cli.options import Json, ModelPath, RatingsPaths, TableOut, with_flags
 from mfrec.cli.output import check_out, flat_baselines, note, print_facts, print_rows
-from mfrec.config import Reading
+from mfrec.config import Config, Reading
 from mfrec.errors import require
 
 
@@ -28,20 +28,23 @@ def evaluate(
     from mfrec.data.ratings import open_held_out
 
     loaded = mfrec.load(model)
-    held_out = mfrec.Ratings(open_held_out(ratings, Reading(**reading), loaded.config["loss"]))
+    held_out = mfrec.Ratings(open_held_out(ratings, Reading(**reading), Config.from_dict(loaded.config)))
     metrics = loaded.evaluate(held_out, top, relevant=relevant)
     baselines = {"popularity": metrics.popularity or {}, "recent": metrics.recent or {}}
     shown = {f"{kind}_{name}": value for kind, own in baselines.items() for name, value in own.items()}
     print_facts(metrics.to_dict(), json, vars(metrics) | shown | flat_baselines(vars(metrics)))
 
 
-@with_flags(Reading, without=["duplicates", "weights", "time_format"])
+@with_flags(Reading, without=["duplicates", "weights"])
 def predict(
     model: ModelPath,
     pairs: Annotated[
-        list[str], typer.Argument(metavar="PAIRS", help="Files of user and item; more columns are ignored.")
+        list[str], typer.Argument(metavar="PAIRS", help="Files of user and item, and for --time a timestamp.")
     ],
     out: TableOut = None,
+    interval: Annotated[
+        float | None, typer.Option(metavar="X", help="gibbs: add the range that holds the rating with this chance.")
+    ] = None,
     **reading: Any,
 ) -> None:
     """Predict a rating for each user and item, in the input's order."""
@@ -50,7 +53,9 @@ def predict(
     from mfrec.model.tables import prediction_tables
 
     check_out(out, model, *pairs)
-    print_rows(prediction_tables(mfrec.load(model), open_store(pairs, Reading(**reading), Need.PAIRS)), out)
+    loaded = mfrec.load(model)
+    store = open_store(pairs, Reading(**reading), Need.PAIRS, Config.from_dict(loaded.config).timed)
+    print_rows(prediction_tables(loaded, store, interval), out)
 
 
 def export(

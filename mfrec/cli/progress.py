@@ -42,6 +42,12 @@ def _introduce(trainer: "Trainer", facts: "Overview", asked: Config, run: Run) -
         ]
         flags = " ".join(f"--{name.replace('_', '-')} {trainer.config[name]}" for name in names)
         note(f"The goal is lists{f', with {used}' if used else ''}: {flags}")
+    elif asked.solver == "gibbs":
+        note(
+            "Sampling a model of --factors {factors} for --epochs {epochs}, of ten sweeps each.".format(
+                **trainer.config
+            )
+        )
     elif asked.quick:
         note("--quick chose --factors {factors} --epochs {epochs} --lr {lr:g} --reg {reg:g}.".format(**trainer.config))
     elif asked.reg is None and asked.objective.tries_penalties and trainer.config["reg"] != asked.resolved().reg:

@@ -34,7 +34,7 @@ def tune(
 
     settings = {name: value for name, value in merged(config, flags).items() if name not in _NOT_TUNED}
     study, run, *_ = sort_settings(settings, Study, Run, Config, Reading)
-    check_out(out, *(ratings or ()), config, run.test, run.validation)
+    check_out(out, *(ratings or ()), config, run.test, run.validation, run.user_features, run.item_features)
     tuner = Tuner(ratings_or_sample(ratings), {k: v for k, v in settings.items() if k not in vars(study)})
     result = tuner.tune(start + study.budget, study.trials, note)
     if result["trials"] < min(FEW_TRIALS, study.trials or FEW_TRIALS):

@@ -11,7 +11,6 @@ from mfrec.cli.options import (
     Json,
     ModelPath,
     RatingsOrSample,
-    RatingsPaths,
     merged,
     ratings_or_sample,
     with_flags,
@@ -20,6 +19,7 @@ from mfrec.cli.output import check_out, flat_baselines, note, print_facts
 from mfrec.cli.progress import follow
 from mfrec.config import (
     DEFAULT_HOLDOUT,
+    FEATURE_SETTINGS,
     METRICS,
     ONLY_WITH,
     UPDATE_SETTINGS,
@@ -48,7 +48,7 @@ def train(
     run = sort_settings(settings, Config, Reading, Run)[2]
     outputs = [path for path in (run.checkpoint, out, report) if path]
     for path in outputs:
-        check_out(path, *(ratings or ()), config, run.test, run.validation)
+        check_out(path, *(ratings or ()), config, run.test, run.validation, run.user_features, run.item_features)
     if len(set(map(os.path.realpath, outputs))) < len(outputs):
         raise InputError("--out, --checkpoint and --report must be different files.")
     if report:
@@ -130,11 +130,13 @@ def _cross_validate(
     return summarize(reports)
 
 
-@with_flags(Config, Reading, only=[*UPDATE_SETTINGS, *vars(Reading())], defaults=[])
+@with_flags(Config, Reading, Run, only=[*UPDATE_SETTINGS, *vars(Reading()), *FEATURE_SETTINGS[:2]], defaults=[])
 def update(
     model: ModelPath,
-    ratings: RatingsPaths,
     out: Annotated[str, typer.Option(metavar="MODEL", help="Save the new model here. It may be the old one.")],
+    ratings: Annotated[
+        list[str] | None, typer.Argument(metavar="RATINGS", help="The new ratings. With features there need be none.")
+    ] = None,
     replay: Annotated[
         list[str] | None,
         typer.Option(
@@ -145,14 +147,14 @@ def update(
     **settings: Any,
 ) -> None:
     """Add new ratings, users and items to a model."""
-    check_out(out, *ratings, replay)
+    check_out(out, *(ratings or ()), replay, settings["user_features"], settings["item_features"])
     old = mfrec.load(model)
-    new = mfrec.update(old, ratings, replay=replay or None, **settings)
+    new = mfrec.update(old, ratings or None, replay=replay or None, **settings)
     new.save(out)
     note(f"Saved the model to {out}.")
     before, after = old.describe(), new.describe()
     added = {f"new_{name}": after[name] - before[name] for name in ("ratings", "users", "items")}
-    print_facts(added | {"known_pairs": after["history"][-1]["known"]}, json)
+    print_facts(added | {"known_pairs": after["history"][-1]["known"] if ratings else 0}, json)
 
 
 @with_flags(Config, without=["workers", "address", "backend"])

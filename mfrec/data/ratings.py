@@ -178,6 +178,6 @@ def open_store(
     return gather(read_batches(source, finder, threads), resolving, threads, name_of(source))
 
 
-def open_held_out(source: Source, reading: Reading, loss: str, threads: int | None = None) -> Store:
+def open_held_out(source: Source, reading: Reading, config: Config, threads: int | None = None) -> Store:
     """Ratings to test on. Weights play no part in that, so their file need not have the events that --weights names."""
-    return open_store(source, replace(reading, weights=None), need_for(loss), threads=threads)  # type: ignore[arg-type]
+    return open_store(source, replace(reading, weights=None), need_for(config.loss), config.timed, threads)  # type: ignore[arg-type]

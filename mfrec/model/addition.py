@@ -1,6 +1,7 @@
 """Ratings that arrive after training. `update` and fold-in each fit rows to them, and merge those into the model."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,10 +17,15 @@ class Addition:
     def __init__(self, weights: Weights, ratings: Store) -> None:
         self.weights, self.ratings = weights, in_memory(ratings)
         self.known = weights.indices(ratings)
+        self.range = self.ratings.summary.low, self.ratings.summary.high  # as they were given
         self._check_scale()
+        if weights.timeline and "time" in ratings.optional:  # they are moved to the time for which its biases hold
+            columns = self.ratings.columns
+            values = columns.value - weights.timeline.change(*self.pairs(), columns.time)
+            self.ratings = replace(self.ratings, columns=replace(columns, value=values, time=None), layouts=None)
 
     def _check_scale(self) -> None:
-        low, high, scale = self.ratings.summary.low, self.ratings.summary.high, self.weights.scale
+        (low, high), scale = self.range, self.weights.scale
         margin = (scale.high - scale.low) / 2
         if not self.weights.chances and (low < scale.low - margin or high > scale.high + margin):
             warn(

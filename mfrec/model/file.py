@@ -7,13 +7,14 @@ import numpy as np
 
 from mfrec.data.hold.ids import IdMap
 from mfrec.model.signals import Strength, Trend
+from mfrec.model.stored_parts import to_stored, with_stored
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.files import PathLike
 from mfrec.runtime.floats import all_finite
 from mfrec.runtime.tensorfile import Format, expect, stored_config
 
-MODEL = Format("model", 3, checked_from=3)
+MODEL = Format("model", 4, checked_from=3)
 
 
 def write_model(path: PathLike, weights: Weights, config: dict[str, Any], history: list[dict[str, Any]]) -> None:
@@ -30,7 +31,8 @@ def write_model(path: PathLike, weights: Weights, config: dict[str, Any], histor
         facts["trend"] = {"now": trend.now, "half_life": trend.half_life if trend.timed else None}
     if weights.strength:
         facts["strength"] = weights.strength._asdict()
-    MODEL.write(path, tensors, facts)
+    more_tensors, more_facts = to_stored(weights)
+    MODEL.write(path, tensors | more_tensors, facts | more_facts)
 
 
 def read_model(path: PathLike, mapped: bool = False) -> tuple[Weights, dict[str, Any], list[dict[str, Any]]]:
@@ -59,14 +61,15 @@ def read_model(path: PathLike, mapped: bool = False) -> tuple[Weights, dict[str,
         weights = Weights(
             users, items, scale, seen, trend, strength, (user_type, item_type), bool(config.objective.log_odds)
         )
-        return weights, config.resolved().to_dict(), list(facts["history"])
+        return with_stored(weights, tensors, facts), config.resolved().to_dict(), list(facts["history"])
 
 
 def _side(tensors: dict[str, np.ndarray], name: str) -> Side:
     side = Side(IdMap.from_tensors(tensors, name), *(tensors[f"{name}_{part}"] for part in Side._fields[1:]))
     expect(side.factors.ndim == 2 and side.factors.dtype in (np.float16, np.float32), f"{name} factors")
     expect(side.biases.shape == side.counts.shape == side.factors.shape[:1] == (len(side.ids),), f"{name} rows")
-    expect(side.biases.dtype == np.float32 and side.counts.dtype == np.int64 and side.counts.min() > 0, f"{name} rows")
+    expect(side.biases.dtype == np.float32 and side.counts.dtype == np.int64, f"{name} rows")
+    expect(side.counts.min() >= 0 < side.counts.max(), f"{name} counts")
     expect(all_finite(side.factors) and all_finite(side.biases), f"{name} values")
     return side
 

@@ -65,7 +65,7 @@ def narrowed(
     base: ItemFilter,
     candidates: Any = None,
     exclude: Any = None,
-    min_ratings: int = 1,
+    min_ratings: int = 0,
     categories: Any = None,
     per_category: int | None = None,
 ) -> ItemFilter:
@@ -75,12 +75,12 @@ def narrowed(
         if candidates._items is not items:
             raise InputError("This filter was made by another model. Make it again with this one's filter method.")
         base, candidates = candidates, None
-    if candidates is None and exclude is None and min_ratings <= 1 and categories is None and per_category is None:
+    if candidates is None and exclude is None and not min_ratings and categories is None and per_category is None:
         return base
     allowed = base._allowed if candidates is None else find_items(items, candidates, "candidate")
     if exclude is not None:
         allowed = allowed[~np.isin(allowed, find_items(items, exclude, "excluded item"), kind="table")]
-    if min_ratings > 1:
+    if min_ratings:
         allowed = allowed[items.counts[allowed] >= min_ratings]
     if categories is None and per_category is None:
         return ItemFilter(items, allowed, base._categories, base._cap)

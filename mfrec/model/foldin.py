@@ -33,7 +33,7 @@ def fold_in(weights: Weights, config: Config, ratings: Store) -> Weights:
     biases = solutions[:, -1] * weights.scale.unit
     fitted = Side(coo.ids[0].take(present), solutions[:, :-1], biases, np.bincount(user, minlength=len(present)))
     known = addition.known[0][present]
-    if (again := np.flatnonzero(known < len(weights.users.ids))).size:
+    if (again := np.flatnonzero(np.append(weights.users.counts, 0)[known])).size:
         warn(
             f"The model knows {len(again):,} of these users, such as {fitted.ids.names[again[0]].as_py()!r}; they are "
             "fitted to the given ratings alone. 'mfrec update' adds ratings to what a model knows."

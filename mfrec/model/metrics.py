@@ -172,9 +172,9 @@ def prediction_errors(weights: Weights, ratings: Store, config: Config) -> dict[
     indices, ratings = weights.indices(ratings), _as_outcomes(ratings, config)
     squares = warm_squares = absolute = 0.0
     warm_count, count, kept = 0, len(ratings), []
-    for batch in ratings.batches():
+    for batch in ratings.batches(weights.used_columns(ratings)):
         user, item = indices[0].take(batch.user), indices[1].take(batch.item)
-        predictions, warm = weights.predict(user, item).astype(np.float64), weights.warm(user, item)
+        predictions, warm = weights.predict(user, item, batch.time).astype(np.float64), weights.warm(user, item)
         kept += [predictions] * weights.chances
         errors = np.abs(predictions - batch.value)
         absolute += float(errors.sum())
@@ -191,8 +191,9 @@ def prediction_errors(weights: Weights, ratings: Store, config: Config) -> dict[
 
 
 def measure_errors(weights: Weights, ratings: Store, config: Config) -> Metrics:
+    weights.check_times_in(ratings)
     metrics = Metrics(len(ratings), **prediction_errors(weights, ratings, config))
-    if metrics.cold == len(ratings):
+    if metrics.cold == len(ratings) and not any(weights.profiles):
         first = next(ratings.batches())
         user_id, item_id = ratings.ids[0].names[first.user[0]].as_py(), ratings.ids[1].names[first.item[0]].as_py()
         known = weights.users.ids.names[0].as_py(), weights.items.ids.names[0].as_py()

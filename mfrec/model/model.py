@@ -15,6 +15,7 @@ from mfrec.data.hold.store import Store
 from mfrec.data.ratings import Source, need_for, open_store
 from mfrec.data.read.frames import collected, columns_of, is_frame, labels_of
 from mfrec.data.read.roles import ColumnFinder, Need, find_column
+from mfrec.data.read.times import parse_times
 from mfrec.errors import InputError, suggest
 from mfrec.model.export import EXPORTS
 from mfrec.model.file import read_model, write_model
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
     from mfrec.model.ranking import Ranker
     from mfrec.model.serving import Server
     from mfrec.model.topn import Lists
+
+
+_ROLES = "user", "item"
 
 
 def _is_one(ids: Any) -> bool:
@@ -102,15 +106,30 @@ class Model:
         }
 
     @interruptible
-    def predict(self, users: Any, items: Any) -> Any:
-        """The rating of each (user, item), as float32. One id pairs with all on the other side; two give a float."""
-        user = self._weights.users.ids.lookup([users] if _is_one(users) else users, "user")
-        item = self._weights.items.ids.lookup([items] if _is_one(items) else items, "item")
-        if len(user) != len(item) and not _is_one(users) and not _is_one(items):
-            raise InputError(f"The columns differ in length: {len(user):,} users, {len(item):,} items.")
-        user, item = np.broadcast_arrays(user, item)
-        predictions = self._weights.predict(user, item)
-        return float(predictions[0]) if _is_one(users) and _is_one(items) else predictions
+    def predict(self, users: Any, items: Any, time: Any = None, *, interval: float | None = None) -> Any:
+        """The rating of each (user, item), as float32. One id pairs with all on the other side; two give a float.
+
+        A model that was trained with `time` predicts for that moment, or for each one; by default for its latest.
+        With `interval`, such as 0.9, the result is a dict of prediction, low, high and deviation.
+        """
+        given = {"users": users, "items": items} | ({} if time is None else {"times": time})
+        listed = {name: [own] if _is_one(own) else own for name, own in given.items()}
+        user, item = (ids.lookup(listed[f"{role}s"], role) for ids, role in zip(self._weights.ids, _ROLES, strict=True))
+        columns = dict(zip(given, [user, item, *([] if time is None else [self._times(listed["times"])])], strict=True))
+        if len({len(columns[name]) for name in given if not _is_one(given[name])}) > 1:
+            lengths = ", ".join(f"{len(own):,} {name}" for name, own in columns.items())
+            raise InputError(f"The columns differ in length: {lengths}.")
+        user, item, *times = np.broadcast_arrays(*columns.values())
+        found: Any = self._weights.answers(user, item, times[0] if times else None, interval)
+        if all(map(_is_one, given.values())):
+            found = {name: float(own[0]) for name, own in found.items()}
+        return found["prediction"] if interval is None else found
+
+    def _times(self, given: Any) -> np.ndarray:
+        if not self._weights.timeline:
+            raise InputError("This model was not trained with --time, so its predictions do not depend on it.")
+        self._weights.check_times(times := parse_times(given))
+        return times
 
     @interruptible
     def evaluate(self, ratings: Source, top: int | None = None, *, relevant: float | None = None) -> Metrics:
@@ -119,7 +138,7 @@ class Model:
         With `relevant`, only ratings of at least that count as hits in a list.
         """
         run = Run(top=top, relevant=relevant)  # type: ignore[arg-type]
-        store = open_store(ratings, Reading(), need_for(self._settings.loss))
+        store = open_store(ratings, Reading(), need_for(self._settings.loss), self._settings.timed)
         metrics = self._measure(store.spelled_as(self._weights.ids), run)
         if metrics.rmse and store.summary.std:  # else these are pairs for the lists alone
             warn_if_worse_than_mean(metrics)
@@ -237,14 +256,18 @@ class Model:
         return as_frame(columns, library)
 
     @interruptible
-    def predict_frame(self, pairs: Any, *, columns: Any = None) -> Any:
-        """A frame like `pairs`, with its columns of users and of items, and then prediction and cold."""
+    def predict_frame(self, pairs: Any, *, columns: Any = None, interval: float | None = None) -> Any:
+        """A frame like `pairs`, with its columns of users and of items, and then prediction and cold.
+
+        Its times are used and kept if the model has any. `interval` adds low, high and deviation.
+        """
         frame = collected(pairs)
-        labels = columns_of(frame, ColumnFinder(Reading(columns), Need.PAIRS))
+        labels = columns_of(frame, ColumnFinder(Reading(columns), Need.PAIRS, self._settings.timed))
         user, item = (
-            ids.lookup(frame[labels[role]], role) for ids, role in zip(self._weights.ids, ("user", "item"), strict=True)
+            ids.lookup(frame[labels[role]], role) for ids, role in zip(self._weights.ids, _ROLES, strict=True)
         )
-        found = {"prediction": self._weights.predict(user, item), "cold": ~self._weights.warm(user, item)}
+        times = self._times(frame[labels["timestamp"]]) if "timestamp" in labels else None
+        found = self._weights.answers(user, item, times, interval) | {"cold": ~self._weights.warm(user, item)}
         return as_frame({label: frame[label] for label in labels.values()} | found, library_of(frame))
 
     @interruptible
@@ -294,7 +317,8 @@ class Model:
 
         A file without a column of users has the ratings of one, whose id is "me".
         """
-        store = open_store(ratings, Reading(), need_for(self._settings.loss), solo=True).spelled_as(self._weights.ids)
+        store = open_store(ratings, Reading(), need_for(self._settings.loss), self._settings.timed, solo=True)
+        store = store.spelled_as(self._weights.ids)
         return Model(fold_in(self._weights, self._settings, store), self._config, self._history)
 
     @interruptible

@@ -75,7 +75,7 @@ class Ranker:
         if self._loss.predicts_ratings:
             allowed = np.sort(allowed[_highest(items.counts[allowed], max(POPULAR_POOL, 2 * top))])
         by_count = self._loss.goal != "lists" and not self._loss.predicts_ratings
-        scores = np.log(items.counts[allowed]).astype(np.float32) if by_count else items.biases[allowed]
+        scores = np.log(items.counts[allowed].clip(min=0.5)).astype(np.float32) if by_count else items.biases[allowed]
         order = _highest(scores, top)
         return allowed[order], scores[order]
 

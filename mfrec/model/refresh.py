@@ -29,11 +29,11 @@ def refresh(addition: Addition, config: Config) -> Weights:
 
     users, events = _with_old_events(new, old.seen, config.confidence)
     weights.users.factors[users] = solve_users(weights, config, events, len(users))[:, :-1]
-    if len(first := new[new.item >= len(old.items.ids)]):
-        count = len(weights.items.ids) - len(old.items.ids)
-        swapped = replace(first, user=first.item - len(old.items.ids), item=first.user)[np.argsort(first.item)]
+    if len(first := new[np.append(old.items.counts, 0).take(new.item, mode="clip") == 0]):
+        items, position = np.unique(first.item, return_inverse=True)
+        swapped = replace(first, user=position, item=first.user)[np.argsort(first.item)]
         fixed = Fixed(weights.users.factors, weights.users.biases)
-        weights.items.factors[-count:] = solve_rows(fixed, config, swapped, count)[:, :-1]
+        weights.items.factors[items] = solve_rows(fixed, config, swapped, len(items))[:, :-1]
         weights.users.factors[users] = solve_users(weights, config, events, len(users))[:, :-1]
     return weights._replace(seen=weights.seen and _in_order(weights.seen, users, events))
 

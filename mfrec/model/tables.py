@@ -24,14 +24,15 @@ class Listing(NamedTuple):
     titles: list[str] | None = None  # one for each item of the model
 
 
-def prediction_tables(model: Model, pairs: Store) -> Iterator[pa.Table]:
+def prediction_tables(model: Model, pairs: Store, interval: float | None = None) -> Iterator[pa.Table]:
     weights = model._weights
     pairs = pairs.spelled_as(weights.ids)
     users, items = weights.indices(pairs)
-    for batch in pairs.batches():
+    weights.check_times_in(pairs, needed=False)
+    for batch in pairs.batches(weights.used_columns(pairs)):
         user, item = users.take(batch.user), items.take(batch.item)
         ids = {"user": pairs.ids[0].column(batch.user), "item": pairs.ids[1].column(batch.item)}
-        yield pa.table({**ids, "prediction": weights.predict(user, item), "cold": ~weights.warm(user, item)})
+        yield pa.table(ids | weights.answers(user, item, batch.time, interval) | {"cold": ~weights.warm(user, item)})
 
 
 def unknown_users(model: Model, names: pa.Array) -> np.ndarray:

@@ -5,16 +5,23 @@
 Biases are in the user's units. An unknown user or item has the index one past the last, and adds nothing.
 """
 
-from typing import Any, NamedTuple
+import numbers
+import statistics
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap
-from mfrec.data.hold.store import Store
-from mfrec.model.signals import Strength, Trend
+from mfrec.data.hold.store import Origin, Store
+from mfrec.data.hold.timeline import Timeline
+from mfrec.errors import InputError, warn
+from mfrec.model.signals import Strength, Trend, present, ticks_per_second
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.threads import cut, parallel
+
+if TYPE_CHECKING:
+    from mfrec.model.profile import Profile
 
 
 def chance_of(log_odds: Any) -> Any:
@@ -25,7 +32,7 @@ class Side(NamedTuple):
     ids: IdMap
     factors: np.ndarray  # float32 or float16 [rows, factors]
     biases: np.ndarray  # float32
-    counts: np.ndarray  # int64: training ratings, at least one
+    counts: np.ndarray  # int64: training ratings; none for a row that comes from its features alone
 
     def merged(self, rows: "Side") -> "Side":
         """A copy in which these rows replace ours, or follow them."""
@@ -37,6 +44,22 @@ class Side(NamedTuple):
             return result
 
         return Side(ids, *map(merge, self[1:], rows[1:]))
+
+
+class Spread(NamedTuple):
+    """How far a rating may lie from its prediction. Each row has a noise and a variance of its own, and
+
+        variance = user's noise * item's noise + user's variance + item's variance
+
+    in the user's units. The last row stands for all that were not sampled.
+    """
+
+    users: np.ndarray  # float32 [rows + 1, 2]
+    items: np.ndarray
+
+    def deviations(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
+        users, items = self.users.take(user, 0, mode="clip"), self.items.take(item, 0, mode="clip")
+        return np.sqrt(users[:, 0] * items[:, 0] + users[:, 1] + items[:, 1])
 
 
 class Seen(NamedTuple):
@@ -97,6 +120,9 @@ class Weights(NamedTuple):
     strength: Strength | None = None  # in a model of lists
     id_types: tuple[str, str] = ("", "")  # what the training ids were given as, for frames of results
     chances: bool = False  # the formula gives the log odds of a like, and the prediction is its chance
+    timeline: Timeline | None = None  # the biases hold for its latest time
+    spread: Spread | None = None
+    profiles: tuple["Profile | None", "Profile | None"] = (None, None)
 
     @property
     def ids(self) -> tuple[IdMap, IdMap]:
@@ -106,10 +132,69 @@ class Weights(NamedTuple):
         """Our index for each of these ratings' user indices, and item indices."""
         return self.users.ids.find(ratings.ids[0].names), self.items.ids.find(ratings.ids[1].names)
 
-    def warm(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
+    def with_profile(self, side: int, profile: "Profile") -> "Weights":
+        return self._replace(profiles=(self.profiles[0], profile) if side else (profile, self.profiles[1]))
+
+    def with_unrated(self, side: int, ids: IdMap, features: Any, nonnegative: bool) -> "Weights":
+        """With a row from its features for each of these users, or items, that has no ratings."""
+        old, profile = (self.users, self.items)[side], self.profiles[side]
+        unrated = np.flatnonzero(np.append(old.counts, 0)[old.ids.find(ids.names)] == 0)
+        if profile is None or not len(unrated):
+            return self
+        rows = profile.rows(features[unrated])
+        factors = rows[:, :-1].clip(min=0) if nonnegative else rows[:, :-1]
+        new = old.merged(Side(ids.take(unrated), factors, rows[:, -1], np.zeros(len(unrated), np.int64)))
+        added = (0, len(new.ids) - len(old.ids))
+        if side:
+            trend = self.trend and self.trend._replace(popularity=np.pad(self.trend.popularity, added))
+            return self._replace(items=new, trend=trend)
+        return self._replace(
+            users=new, seen=self.seen and Seen(np.pad(self.seen.starts, added, "edge"), self.seen.items)
+        )
+
+    def used_columns(self, ratings: Store) -> tuple[str, ...]:
+        """The optional ones of these ratings that predictions depend on."""
+        return ("time",) if self.timeline and "time" in ratings.optional else ()
+
+    def check_times_in(self, ratings: Store, needed: bool = True) -> None:
+        """Unless they are `needed`, times may be absent, but not unreadable."""
+        if self.used_columns(ratings):
+            self.check_times(next(ratings.batches(("time",))).time)
+        elif self.timeline and (needed or ratings.origin.why_no_times != Origin().why_no_times):
+            warn(f"The model takes these pairs to be at its latest time. {ratings.origin.why_no_times}")
+
+    def check_times(self, times: np.ndarray) -> None:
+        if self.timeline and len(times):
+            ours, theirs = self.timeline.now, present(times)
+            if ticks_per_second(theirs) != ticks_per_second(ours) or (theirs < 1e8) != (ours < 1e8):
+                warn(
+                    f"These times are such as {theirs:.0f}, and the model's such as {ours:.0f}. Is their unit the same?"
+                )
+
+    def known(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
         return (user < len(self.users.ids)) & (item < len(self.items.ids))
 
-    def predict(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
+    def warm(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
+        """Whether both have ratings, and not just features."""
+        known = self.known(user, item)
+        for side, profile, n in zip((self.users, self.items), self.profiles, (user, item), strict=True):
+            known = known & (side.counts.take(n, mode="clip") > 0) if profile else known
+        return known
+
+    def answers(self, user: np.ndarray, item: np.ndarray, time: Any, interval: float | None) -> dict[str, np.ndarray]:
+        """The prediction; and with `interval`, the range that holds the rating with that chance, and the deviation."""
+        if interval is None:
+            return {"prediction": self.predict(user, item, time)}
+        if self.spread is None:
+            raise InputError("Only a model that was trained with --solver gibbs has intervals.")
+        if not isinstance(interval, numbers.Real) or not 0 < interval < 1:
+            raise InputError(f"--interval must be a chance between 0 and 1, such as 0.9; not {interval!r:.60}.")
+        predictions, deviations = self.predict(user, item, time), self.spread.deviations(user, item)
+        reach = deviations * np.float32(-statistics.NormalDist().inv_cdf((1 - interval) / 2))
+        low, high = (own.clip(self.scale.low, self.scale.high) for own in (predictions - reach, predictions + reach))
+        return {"prediction": predictions, "low": low, "high": high, "deviation": deviations}
+
+    def predict(self, user: np.ndarray, item: np.ndarray, time: np.ndarray | None = None) -> np.ndarray:
         result = np.empty(len(user), np.float32)
 
         def tile(rows: slice) -> None:
@@ -118,9 +203,11 @@ class Weights(NamedTuple):
                 side.factors.take(n, 0, mode="clip").astype(np.float32, copy=False)
                 for side, n in ((self.users, u), (self.items, i))
             )
-            score = np.einsum("nk,nk->n", p, q) * self.warm(u, i) * self.scale.unit + np.float64(self.scale.mean)
+            score = np.einsum("nk,nk->n", p, q) * self.known(u, i) * self.scale.unit + np.float64(self.scale.mean)
             for side, n in ((self.users, u), (self.items, i)):
                 score += side.biases.take(n, mode="clip") * (n < len(side.ids))
+            if self.timeline and time is not None:
+                score += self.timeline.change(u, i, time[rows])
             score = score.clip(self.scale.low, self.scale.high)
             result[rows] = chance_of(score) if self.chances else score
 

@@ -282,7 +282,7 @@ class Confidence(Ranking):
         "audience_factors": False,
     }
     settings = ("confidence", "damping", "half_life", "recency", "trend")
-    ignores = ("lr", "reg_count", "biases", "standardize", "rescale", "order")
+    ignores = ("lr", "reg_count", "biases", "standardize", "rescale", "order", "time")
     needs = {"audience_factors": (False,), "backend": ("cpu",), "precision": ("fp32",), "optimizer": ("rowwise",)}
 
     def penalties(self, counts: Any, config: Any) -> Any:

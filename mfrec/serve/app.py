@@ -41,6 +41,7 @@ class Similar(Listing):
 class Predict(Body):
     users: list[Id]
     items: list[Id]
+    times: list[FiniteFloat] | None = None
 
 
 class Scored(BaseModel):
@@ -136,7 +137,7 @@ def make_app(holder: Holder) -> FastAPI:
     @app.post("/predict")
     def predict(body: Predict) -> Predicted:
         """One prediction for each user and the item at the same place."""
-        return Predicted(predictions=holder.current.model.predict(body.users, body.items).tolist())
+        return Predicted(predictions=holder.current.model.predict(body.users, body.items, body.times).tolist())
 
     @app.get("/predict")
     def predict_one(user: str, item: str) -> Predicted:

@@ -14,6 +14,7 @@ import mfrec
 from mfrec.config import Config, Run
 from mfrec.data.ratings import Ratings, need_for, open_held_out, open_store
 from mfrec.data.read.roles import Need
+from mfrec.data.read.sources import reading_from
 from mfrec.data.synthetic import synthesize
 from mfrec.errors import InputError, MfrecError
 from mfrec.runtime.files import replacing
@@ -43,19 +44,26 @@ def _open(data: DataSet, configs: list[Config]) -> tuple[Ratings, Ratings, str]:
     else:
         store = open_store(data.ratings, data.reading, need_for(config.loss), extras)
     if data.run.test:
-        train, test = store, open_held_out(data.run.test, data.reading, config.loss)
+        train, test = (
+            store,
+            open_held_out(data.run.test, data.reading, replace(config, time=any(c.timed for c in configs))),
+        )
     else:
         split = data.run.split_for(needs.get(Need.LISTS, config), "time" in store.optional)
         train, test = store.split(data.run.holdout, 0, split)
     used = train.optional if Need.LISTS in needs else ("weight",) * train.origin.named_weights
+    used += ("time",) * any(config.timed for config in configs)
     prints = train.fingerprint + test.fingerprint + "".join(map(train.checksum, used))
+    for path in filter(None, (data.run.user_features, data.run.item_features)):
+        with reading_from(path):
+            prints += hashlib.sha256(Path(path).read_bytes()).hexdigest()
     return Ratings(train), Ratings(test), hashlib.sha256(prints.encode()).hexdigest()[:16]
 
 
 def _measures(run: Run, config: Config) -> dict[str, Any]:
     """The settings of a data set that a run needs. Lists also take the split, as a hint for their search."""
     given = {"top": run.top, "relevant": run.relevant, "split": run.split if config.goal == "lists" else None}
-    return {name: value for name, value in given.items() if value is not None}
+    return {name: value for name, value in (given | run.features).items() if value is not None}
 
 
 def _finished(path: Path) -> Result | None:

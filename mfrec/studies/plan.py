@@ -7,14 +7,24 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mfrec.config import DEFAULT_HOLDOUT, Config, Reading, Run, sort_settings, with_first_names, with_present_names
+from mfrec.config import (
+    DEFAULT_HOLDOUT,
+    FEATURE_SETTINGS,
+    Config,
+    Reading,
+    Run,
+    sort_settings,
+    with_first_names,
+    with_present_names,
+)
 from mfrec.data.synthetic import shape_of
 from mfrec.errors import InputError, suggest
 from mfrec.runtime.yamlfile import read_yaml
 
 MOST_RUNS = 100_000
 _KEYS = ("name", "data", "top", "relevant", "config", "settings", "variants", "seeds")
-_DATA_KEYS = ("name", "ratings", "test", "synthetic", "holdout", "split", "top", "relevant", *vars(Reading()))
+_DATA_KEYS: tuple[str, ...] = ("name", "ratings", "test", "synthetic", "holdout", "split", "top", "relevant")
+_DATA_KEYS += (*FEATURE_SETTINGS, *vars(Reading()))
 
 
 class DataSet(NamedTuple):
@@ -56,6 +66,7 @@ def _mapping(value: Any, known: tuple[str, ...] = ()) -> dict[str, Any]:
 def _data_set(entry: Any, folder: str, measures: dict[str, Any]) -> DataSet:
     entry = measures | (_mapping({"ratings": entry} if isinstance(entry, str) else entry, _DATA_KEYS))
     ratings, test = ([os.path.join(folder, str(p)) for p in _listed(entry.pop(k, None))] for k in ("ratings", "test"))
+    entry |= {key: os.path.join(folder, str(entry[key])) for key in FEATURE_SETTINGS[:2] if entry.get(key)}
     name, synthetic = entry.pop("name", None), entry.pop("synthetic", None)
     if bool(ratings) == bool(synthetic):
         raise InputError("Give either 'ratings: FILE' or 'synthetic: SHAPE'.")

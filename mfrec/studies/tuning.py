@@ -23,7 +23,7 @@ from mfrec.config import (
 from mfrec.data.hold.coo import Coo
 from mfrec.data.hold.store import Store
 from mfrec.data.ratings import Ratings, Source, need_to_train, open_held_out, open_store
-from mfrec.errors import DivergenceError, require
+from mfrec.errors import DivergenceError, InputError, require
 from mfrec.model.metrics import baselines_of
 from mfrec.runtime.host import cpu_count
 from mfrec.training.goal import with_goal
@@ -62,6 +62,9 @@ class Tuner:
         self.given = {name: value for name, value in given.items() if value is not None}
         # What every run gets. With the loss named, none of them looks at the data for its goal again.
         self.common = self.given | {"loss": self.asked.loss, "top": self.run.top, "relevant": self.run.relevant}
+        self.common |= self.run.features | {"encoding": self.reading.encoding}
+        if self.asked.solver == "gibbs":
+            raise InputError("--solver gibbs finds its own penalties, so there is nothing to tune.")
         self.metric, self.for_lists = self.run.metric(self.asked), self.asked.goal == "lists"
         self.reach = REACH_FOR_LISTS if self.for_lists else REACH
         self.validation, self._test = (self._open(source) for source in (self.run.validation, self.run.test))
@@ -73,7 +76,7 @@ class Tuner:
     def _open(self, source: Source | None) -> Store | None:
         if source is None:
             return None
-        return open_held_out(source, self.reading, self.asked.loss, self.asked.threads).spelled_as(self.store.ids)
+        return open_held_out(source, self.reading, self.asked, self.asked.threads).spelled_as(self.store.ids)
 
     def _split(self, number: int) -> tuple[Ratings, Ratings]:
         if self.validation is None:

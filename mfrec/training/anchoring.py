@@ -77,7 +77,7 @@ def _fit_for(side: int, old: Weights, grown: Weights, new: Columns, config: Conf
     held = earlier * config.penalties(earlier)
     added = (now * config.penalties(now) - held).astype(f32)
     start = _table(own, rows, own.biases[rows] / f32(grown.scale.unit))
-    pulls = added[:, None] * start
+    pulls = (added * (earlier > 0))[:, None] * start  # a row that has only had features is held to what those say
     pulls[:, config.factors] = 0
     penalties = (FIRMNESS * held + added).clip(min=1e-3).astype(f32)
     return _Fit(rows, _anchors(lists), ratings, order, start, np.zeros_like(start), penalties, pulls)

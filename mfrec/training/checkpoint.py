@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mfrec.backends.base import ROW, Job, Rows, State
+from mfrec.backends.base import ROW, Job, Rows, Sampler, State
 from mfrec.config import ADAPTIVE, HARDWARE, Config
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike, check_writable
 from mfrec.runtime.floats import all_finite
 from mfrec.runtime.tensorfile import Format, expect, format_of, stored_config
 
-CHECKPOINT = Format("checkpoint", 2, checked_from=2)
+CHECKPOINT = Format("checkpoint", 3, checked_from=2)
 # The name in the file of each field of Rows.
 _STORED_AS = {field: field for field in Rows._fields} | {
     "updates_per_epoch": "pace",
@@ -40,9 +40,11 @@ class Checkpoint(NamedTuple):
     history: list[dict[str, Any]]
     policy: dict[str, np.ndarray]
     states: dict[str, State]  # "last", and with early stopping "best"
+    chain: dict[str, np.ndarray]  # a sampler's memory
 
     def save(self, path: PathLike) -> None:
         tensors = {f"policy.{name}": array for name, array in self.policy.items()}
+        tensors |= {f"chain.{name}": array for name, array in self.chain.items()}
         for name, state in self.states.items():
             for side, rows in zip(("users", "items"), state, strict=True):
                 tensors |= {f"{name}.{side}.{_STORED_AS[part]}": array for part, array in rows._asdict().items()}
@@ -52,17 +54,28 @@ class Checkpoint(NamedTuple):
     @classmethod
     def load(cls, path: PathLike) -> "Checkpoint":
         with CHECKPOINT.read(path) as (tensors, facts):
-            names = {key.partition(".")[0] for key in tensors} - {"policy"} | {"last"}
+            names = {key.partition(".")[0] for key in tensors} - {"policy", "chain"} | {"last"}
             states = {name: (_rows(tensors, f"{name}.users."), _rows(tensors, f"{name}.items.")) for name in names}
-            policy = {key.removeprefix("policy."): array for key, array in tensors.items() if key.startswith("policy.")}
+            policy, chain = (
+                {key.removeprefix(prefix): array for key, array in tensors.items() if key.startswith(prefix)}
+                for prefix in ("policy.", "chain.")
+            )
             asked, config = stored_config(facts["asked"]), stored_config(facts["config"]).resolved()
-            return cls(asked, config, facts["data"], facts["history"], policy, states)
+            return cls(asked, config, facts["data"], facts["history"], policy, states, chain)
+
+    def restore_chain(self, path: PathLike, sampler: Sampler | None) -> None:
+        for name, array in sampler.memory().items() if sampler else ():
+            if name not in self.chain or self.chain[name].shape != array.shape or not all_finite(self.chain[name]):
+                raise InputError(f"{path} is damaged: its chain does not fit its settings.")
+            array[...] = self.chain[name]
 
     def resumed_config(self, path: PathLike, asked: Config, data: dict[str, str]) -> Config:
         """The config to go on with, if this is the same run."""
         advice = "Give the same, or leave out --resume to start anew."
         if data != self.data:
-            raise InputError(f"{path} was made with other ratings, or another split or measure of them. {advice}")
+            raise InputError(
+                f"{path} was made with other ratings or features, or another split or measure of them. {advice}"
+            )
         given = asdict(asked)
         for name, value in given.items():
             if name not in _MAY_CHANGE and value not in (getattr(self.asked, name), getattr(self.config, name)):

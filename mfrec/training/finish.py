@@ -13,7 +13,7 @@ from mfrec.data.hold.store import Store
 from mfrec.data.hold.tally import append_by_user
 from mfrec.errors import MfrecError
 from mfrec.model.signals import TILE, Trend, half_life_in_ticks, half_life_of_newest, present, sample_stride
-from mfrec.model.weights import Seen, Side, Weights
+from mfrec.model.weights import Seen, Side, Spread, Weights
 from mfrec.objectives.fitting import with_recent_taste
 from mfrec.runtime.threads import beside, cut
 from mfrec.training.loop import Loop
@@ -36,7 +36,27 @@ def to_weights(export: Callable[[], State], loop: Loop, keep_seen: bool, trend: 
     users, items = (_side(state[n], job.ratings.ids[n], job.counts[n], job.scale.unit) for n in (0, 1))
     trend = trend and trend._replace(popularity=trend.popularity[job.counts[1] > 0])
     strength, chances = signals.strength if signals else None, bool(config.objective.log_odds)
-    return Weights(users, items, job.scale, seen, trend, strength, job.ratings.origin.id_types, chances)
+    weights = Weights(users, items, job.scale, seen, trend, strength, job.ratings.origin.id_types, chances)
+    return _with_features(_with_time_and_spread(weights, loop), loop)
+
+
+def _with_time_and_spread(weights: Weights, loop: Loop) -> Weights:
+    timeline, unit = loop.timeline, np.float32(weights.scale.unit)
+    if sampler := loop.sampler:
+        timeline = timeline and timeline.with_values(sampler.time_values * unit)
+        weights = weights._replace(spread=Spread(*(own * np.array([unit, unit**2]) for own in sampler.spreads)))
+    if timeline:
+        for n, side in enumerate(weights[:2]):
+            side.biases[:] += timeline.effect(n, np.arange(len(side.ids)), timeline.now)
+    return weights._replace(timeline=timeline)
+
+
+def _with_features(weights: Weights, loop: Loop) -> Weights:
+    for side, features in enumerate(loop.features):
+        if features:
+            weights = weights.with_profile(side, features.profile(weights[side], loop.config))  # type: ignore[arg-type]
+            weights = weights.with_unrated(side, features.ids, features.matrix, loop.config.nonnegative)
+    return weights
 
 
 def usual_trend(ratings: Store) -> Trend | None:

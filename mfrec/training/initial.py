@@ -1,5 +1,7 @@
 """The values that training starts from. They are made in the backend's own arrays, on its device."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mfrec.backends.arrays import Array, Arrays
@@ -36,7 +38,7 @@ def start_passes(config: Config) -> int:
 
 def weighted_counts(backend: Backend, job: Job) -> tuple[np.ndarray, np.ndarray]:
     """The sum of each row's weights, which stands in for its count wherever the backend's sums are averaged."""
-    if not job.weighted:
+    if not job.weighted or not job.config.by_sgd:
         return job.counts
     users, items = (backend.sums(side, np.ones((len(job.counts[1 - side]), 1), np.float32), 0.0) for side in (0, 1))
     return users[:, 0].astype(np.float64), items[:, 0].astype(np.float64)
@@ -51,6 +53,9 @@ def device_counts(backend: Backend, job: Job) -> tuple[tuple[Array, Array], tupl
 def initial_state(backend: Backend, job: Job, in_fp32: tuple[np.ndarray, np.ndarray]) -> State:
     arrays, xp, config = backend.arrays, backend.arrays.xp, job.config
     counts, weighted = device_counts(backend, job)
+    if config.solver == "gibbs":  # the mean of no draws
+        users, items = (random_rows(arrays, counts[n], in_fp32[n], replace(config, init_std=0), n) for n in (0, 1))
+        return users, items
     audience = audience_factors(backend, job, weighted, start_passes(config)) if config.audience_factors else None
     users, items = (random_rows(arrays, counts[side], in_fp32[side], config, side) for side in (0, 1))
     if audience is not None:

@@ -4,12 +4,12 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from mfrec.backends import open_backend
-from mfrec.backends.base import Backend, Epoch, Job, Outcome, State, on_host
+from mfrec.backends.base import Backend, Epoch, Job, Outcome, Sampler, State, on_host
 from mfrec.config import Config
 from mfrec.data.hold.coo import Coo, in_memory
 from mfrec.data.hold.store import Store
@@ -17,10 +17,14 @@ from mfrec.data.hold.weighting import uses_weights
 from mfrec.errors import DivergenceError
 from mfrec.objectives.scale import Scale
 from mfrec.precision.policies import policy_for
+from mfrec.runtime.threads import single_blas
 from mfrec.training.clock import Clock, working_time
 from mfrec.training.initial import initial_state
 from mfrec.training.likes import as_targets
 from mfrec.training.signals import Signals
+
+if TYPE_CHECKING:
+    from mfrec.training.features import Features
 
 Record = dict[str, Any]
 Start = Callable[[Backend, Job, tuple[np.ndarray, np.ndarray]], State]
@@ -41,8 +45,9 @@ class Loop:
         start: Start = initial_state,
         scale: Scale | None = None,
         judges: Sequence[Callable[["Loop"], Record]] = (),
+        features: tuple["Features | None", "Features | None"] = (None, None),
     ) -> None:
-        self.config, self.clock, self._judges = config, clock, judges
+        self.config, self.clock, self._judges, self.features = config, clock, judges, features
         ratings = as_targets(ratings, config)
         self.history: list[Record] = []
         self.epochs_done = 0
@@ -55,9 +60,18 @@ class Loop:
         self.signals = Signals(in_memory(ratings), config) if config.goal == "lists" else None
         scale, weighted = scale or config.objective.scale(ratings.summary, config), uses_weights(ratings, config)
         confidences = self.signals.confidences if self.signals else None
-        self.job = Job(ratings, config, scale, counts, self.policy.groups, weighted, confidences)
+        self.timeline = None
+        if config.timed:
+            from mfrec.training.timing import timeline_for
+
+            self.timeline, ratings = timeline_for(ratings, config)
+        matrices = features[0] and features[0].of_rated, features[1] and features[1].of_rated
+        self.job = Job(
+            ratings, config, scale, counts, self.policy.groups, weighted, confidences, self.timeline, matrices
+        )
         self._group_sizes = [np.bincount(g, n > 0) for g, n in zip(self.policy.groups, counts, strict=True)]
         self.backend = open_backend(self.job)
+        self.sampler = cast(Sampler, self.backend) if config.solver == "gibbs" else None
         try:
             for name, store in watched.items():
                 self.backend.watch(name, _in_indices_of(ratings, store))
@@ -107,10 +121,12 @@ class Loop:
 
     def _run_epoch(self, number: int) -> Record:
         policy, backend = self.policy, self.backend
-        step = self.config.step_rule.step(self.config, number) if self.config.objective.solver == "sgd" else (0.0, 0.0)
+        step = self.config.step_rule.step(self.config, number) if self.config.by_sgd else (0.0, 0.0)
         epoch = Epoch(number, *step, policy.samples(number), policy.bits())
         before = self.clock.phases["train"]
         with self.clock.phase("train"):
+            if any(self.features) and self.config.by_sgd:
+                self._pull_toward_features(epoch)
             outcome = backend.run_epoch(epoch)
             record = {"epoch": number + 1, "lr": epoch.lr or None, **self._training_error(outcome, number + 1)}
             start = working_time()
@@ -134,6 +150,14 @@ class Loop:
             for judge in self._judges:
                 record |= judge(self)
         return record
+
+    def _pull_toward_features(self, epoch: Epoch) -> None:
+        state = self.export()
+        with single_blas():
+            for features, rows in zip(self.features, state, strict=True):
+                if features:
+                    features.pull(rows, epoch, self.config)
+        self.backend.load(state)
 
     def _training_error(self, outcome: Outcome, epoch: int) -> Record:
         loss, mean = self.config.objective, outcome.loss / len(self.job.ratings)

@@ -104,7 +104,13 @@ def resolve_for(ratings: Store, asked: Config, run: Run) -> Config:
 
         return settings_for_lists(in_memory(ratings), asked, run)
     config = _for_its_loss(asked.resolved(), given, ratings)
-    usual = config.objective.tries_penalties and config.step_rule.per_row and config.standardize and config.factors
+    usual = (
+        config.by_sgd
+        and config.objective.tries_penalties
+        and config.step_rule.per_row
+        and config.standardize
+        and config.factors
+    )
     if asked.reg is not None or not usual or len(ratings) < FEWEST:
         return config
     return _scaled(config, asked, penalty_multiple(ratings, asked))

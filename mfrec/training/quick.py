@@ -16,6 +16,7 @@ RICH = {"factors": 64, "epochs": 3}, {"lr": 0.21, "reg": 0.01, "init_std": 0.02}
 # Where nearly everyone rates everything, who rated what says nothing, and all must be learnt from the values.
 DENSE = {"factors": 48, "epochs": 9, "audience_factors": False}, {"lr": 0.15, "reg": 0.03, "init_std": 0.05}
 REG_COUNT = 2.4
+GIBBS = {"factors": 64, "epochs": 4}
 
 
 def quick_settings(ratings: Store, asked: Config) -> Config:
@@ -28,8 +29,8 @@ def quick_settings(ratings: Store, asked: Config) -> Config:
         sizes, steps = DENSE
     else:
         sizes, steps = THIN if per_row < 50 else RICH
-    chosen: dict[str, Any] = dict(sizes)
-    if asked.objective.pointwise and asked.step_rule is Config().step_rule:
+    chosen: dict[str, Any] = dict(sizes if asked.solver == "sgd" else GIBBS)
+    if asked.by_sgd and asked.objective.pointwise and asked.step_rule is Config().step_rule:
         chosen |= steps | {"reg_count": REG_COUNT}
         chosen["lr"] = round(steps["lr"] * min(1, sizes["epochs"] / (asked.epochs or 1)) ** 0.75, 7)
     return replace(asked, **{name: value for name, value in chosen.items() if getattr(asked, name) is None})

@@ -74,6 +74,7 @@ class Trainer:
             self._held = self._read_held_out(reading, threads)
         with self._clock.phase("prepare"), using_threads(threads):
             self._hold_out()
+            self._features = self._read_features(reading)
             per_worker = max(1, threads // (self._asked.resolved().workers or 1))
             asked = replace(self._asked, threads=self._asked.threads or per_worker)
             check_fits(self._train, (quick_settings(self._train, asked) if asked.quick else asked))
@@ -90,12 +91,14 @@ class Trainer:
         self._asked = sort_settings(with_goal(store, self._given), Config, Reading, Run)[0]
         check_runnable(self._asked.resolved())
         warn_of_idle_columns(store, self._asked, reading)
+        if self._asked.timed:
+            store.need_times("--time")
         return in_memory(store) if self._asked.goal == "lists" else store
 
     def _read_held_out(self, reading: Reading, threads: int) -> dict[str, Store]:
         sources = {"validation": self._run.validation, "test": self._run.test}
         given = {name: source for name, source in sources.items() if source is not None}
-        opened = {name: open_held_out(source, reading, self._asked.loss, threads) for name, source in given.items()}
+        opened = {name: open_held_out(source, reading, self._asked, threads) for name, source in given.items()}
         return {name: store.spelled_as(self._train.ids) for name, store in opened.items()}
 
     def _hold_out(self) -> None:
@@ -111,10 +114,23 @@ class Trainer:
         if self._asked.objective.predicts_ratings and not self._asked.objective.log_odds:
             self._train = tamed(self._train)
 
+    def _read_features(self, reading: Reading) -> Any:
+        if self._run.user_features is None and self._run.item_features is None:
+            return None, None
+        from mfrec.training.features import features_for
+
+        return features_for(self._train, self._run, reading.encoding)
+
     def _simpler_models(self) -> dict[str, float] | None:
         """The test RMSE of the mean rating, and of biases that are fitted without factors."""
         test, loop = self._held.get("test"), self._loop
-        if test is None or not loop.config.objective.predicts_ratings or loop.config.objective.log_odds:
+        if (
+            test is None
+            or not loop.config.objective.predicts_ratings
+            or not loop.config.by_sgd
+            or loop.timeline
+            or loop.config.objective.log_odds
+        ):
             return None
         biases = biases_alone(loop.backend, loop.job, device_counts(loop.backend, loop.job)[1])
         users, items = (ours.find(theirs.names) for ours, theirs in zip(self._train.ids, test.ids, strict=True))
@@ -131,20 +147,22 @@ class Trainer:
             self._train = self._untamed  # the first release trained on wild values as they were
         config = saved.resumed_config(path, asked, self._fingerprints)
         loop = self._open_loop(config, functools.partial(saved.state_for, path))
+        saved.restore_chain(path, loop.sampler)
         loop.go_on_from(saved.history, saved.policy, saved.states.get("best"))
         return loop
 
     def _open_loop(self, config: Config, start: Start) -> Loop:
         judges = [self._validation_ndcg] if self._ranks and "validation" in self._held else []
         watched = self._held
-        if watched and self._beyond_rows:
+        if watched and config.objective.predicts_ratings and self._beyond_rows:
             judges, watched = [self._held_out_errors, *judges], {}
-        return Loop(self._train, config, watched, self._clock, start, judges=judges)
+        return Loop(self._train, config, watched, self._clock, start, judges=judges, features=self._features)
 
     @property
     def _beyond_rows(self) -> bool:
         """Whether a prediction takes more than the rows that a backend has, so that only a model can be scored."""
-        return bool(self._asked.objective.log_odds)
+        asked = self._asked
+        return bool(asked.objective.log_odds or asked.timed or not asked.by_sgd or any(self._features))
 
     def _held_out_errors(self, loop: Loop) -> Record:
         weights, record = to_weights(loop.export, loop, keep_seen=False), Record()
@@ -171,7 +189,9 @@ class Trainer:
         """Of all that steers training beside the config."""
         train, asked = self._train, self._asked
         used = train.optional if asked.goal == "lists" else ("weight",) * uses_weights(train, asked)
+        used += ("time",) * asked.timed
         prints = {"train": train.fingerprint} | {name: train.checksum(name) for name in used}
+        prints |= {f"features {side}": own.fingerprint for side, own in enumerate(self._features) if own}
         if asked.goal == "lists" and asked.reg is None:
             prints["search"] = f"{self._run.split} {self._run.top} {self._run.relevant}"
         if asked.patience:
@@ -220,7 +240,8 @@ class Trainer:
         self._model = None
         if self._run.checkpoint:
             states = loop.checkpoint_states()
-            saved = Checkpoint(self._asked, loop.config, self._fingerprints, loop.history, loop.policy.memory, states)
+            memories = loop.policy.memory, states, loop.sampler.memory() if loop.sampler else {}
+            saved = Checkpoint(self._asked, loop.config, self._fingerprints, loop.history, *memories)
             saved.save(self._run.checkpoint)
         return copy.deepcopy(record)
 
@@ -283,7 +304,8 @@ def overview(trainer: Trainer) -> Overview:
 
 def train_on_all(trainer: Trainer) -> Model:
     """A second model with the settings that a run has found, on its held-out ratings too."""
-    return train(Ratings(trainer._whole), **trainer.config | {"patience": None, "epochs": trainer._loop.kept_epoch})
+    own = {"patience": None, "epochs": trainer._loop.kept_epoch, "encoding": trainer._given.get("encoding")}
+    return train(Ratings(trainer._whole), **trainer.config | trainer._run.features | own)
 
 
 @contextmanager

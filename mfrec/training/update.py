@@ -19,6 +19,7 @@ from mfrec.runtime.files import PathLike
 from mfrec.runtime.host import cpu_count, using_threads
 from mfrec.runtime.interrupts import interruptible
 from mfrec.training.anchoring import SWEEPS, anchored_update
+from mfrec.training.features import with_new_rows
 from mfrec.training.loop import Record
 from mfrec.training.warmstart import WarmStart, replay_settings
 
@@ -30,9 +31,18 @@ LEAST_REPLAY = 0.9  # of the model's ratings; rows would forget those that a rep
 
 
 @interruptible
-def update(model: Model | PathLike, ratings: Source, *, replay: Source | None = None, **settings: Any) -> Model:
+def update(
+    model: Model | PathLike,
+    ratings: Source | None = None,
+    *,
+    replay: Source | None = None,
+    user_features: Any = None,
+    item_features: Any = None,
+    **settings: Any,
+) -> Model:
     """A new model that also knows these ratings. `replay` has all that it knows already, and makes a better one.
 
+    Tables of features give a row to each user or item in them that has no ratings.
     Settings: epochs, lr, seed, threads, deterministic, and those of reading.
     """
     model = model if isinstance(model, Model) else load(model)
@@ -46,6 +56,12 @@ def update(model: Model | PathLike, ratings: Source, *, replay: Source | None = 
         weights_of(model),
     )
     _check_settings(config, given, replay)
+    for side, source in enumerate((user_features, item_features)):
+        old = old if source is None else with_new_rows(old, side, source, reading.encoding, config)
+    if ratings is None:
+        if replay is not None or (user_features is None and item_features is None):
+            raise InputError("Give new ratings, or the features of new users or items.")
+        return Model(old, model.config, model.history)
     if config.objective.predicts_ratings and math.isinf(old.scale.low):
         raise InputError(
             "An imported model does not say what it was trained on, so it cannot be updated. Train one anew."
@@ -55,7 +71,7 @@ def update(model: Model | PathLike, ratings: Source, *, replay: Source | None = 
     }
 
     def opened(source: Source) -> Coo:
-        store = open_store(source, reading, need_for(config.loss), threads=own["threads"]).spelled_as(old.ids)
+        store = open_store(source, reading, need_for(config.loss), config.timed, own["threads"]).spelled_as(old.ids)
         return in_memory(tamed(store) if config.objective.predicts_ratings and not old.chances else store)
 
     with using_threads(own["threads"]):
@@ -70,8 +86,8 @@ def update(model: Model | PathLike, ratings: Source, *, replay: Source | None = 
         else:
             weights, records = _without_replay(addition, config, own, model.history)
     if config.objective.predicts_ratings and not old.chances:
-        summary = addition.ratings.summary
-        scale = old.scale._replace(low=min(old.scale.low, summary.low), high=max(old.scale.high, summary.high))
+        low, high = addition.range
+        scale = old.scale._replace(low=min(old.scale.low, low), high=max(old.scale.high, high))
         weights = weights._replace(scale=scale, trend=None)
     *records, last = [record | {"update": True} for record in records or [{"epoch": 0}]]
     history = [
@@ -86,13 +102,15 @@ def update(model: Model | PathLike, ratings: Source, *, replay: Source | None = 
 def _check_settings(config: Config, given: dict[str, Any], replay: object) -> None:
     for key in given.keys() & {"epochs", "lr"} if config.objective.solver == "als" else ():
         raise InputError(f"A model of lists is updated without training, so it takes no --{key}.")
+    if replay is not None and config.solver == "gibbs":
+        raise InputError("--replay trains by SGD, which would undo what sampling gained. Train this model anew.")
     if replay is not None and not config.objective.predicts_ratings:
         raise InputError("--replay is for models of ratings. With the old events at hand, train this model anew.")
 
 
 def _with_replay(addition: Addition, earlier: Coo) -> Addition | None:
     old = addition.weights
-    whole = Addition(old, joined(earlier, addition.ratings))
+    whole = Addition(old, joined(Addition(old, earlier).ratings if old.timeline else earlier, addition.ratings))
     covered = np.minimum(whole.ratings.summary.counts[0], np.append(old.users.counts, 0)[whole.known[0]]).sum()
     if (share := covered / old.users.counts.sum()) >= LEAST_REPLAY:
         # Usually the replay has just the model's pairs. The counts show that, which spares looking each one up.
@@ -150,5 +168,5 @@ def _warn_if_stale(history: list[Record], weights: Weights, config: Config) -> N
     for record in history:
         added = 0 if record.get("replay") else added + record.get("added", 0)
     if (share := added / weights.users.counts.sum()) >= STALE:
-        replay = ", or update it with --replay" * config.objective.predicts_ratings
+        replay = ", or update it with --replay" * (config.objective.predicts_ratings and config.by_sgd)
         warn(f"{share:.0%} of this model's ratings have come by updates. It is time to train it anew{replay}.")

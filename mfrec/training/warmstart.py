@@ -43,6 +43,8 @@ class WarmStart:
             "audience_factors": replaying and config.audience_factors,
             "precision": "fp16" if half else "fp32",
             "backend": "cpu",
+            "solver": "sgd",
+            "time": False,  # an addition has its ratings at the latest time
             **dict.fromkeys(("rounding", "patience", "workers", "address")),
         }
         self.config = Config(**vars(config) | own | settings).resolved()
@@ -77,7 +79,7 @@ class WarmStart:
         old, earlier = (self.addition.weights.users, self.addition.weights.items)[side], self._old_counts[side]
         rows, trained = (
             random_rows(backend.arrays, job.counts[side], in_fp32, job.config, side),
-            np.flatnonzero(earlier),
+            np.flatnonzero(self.addition.known[side] < len(old.ids)),
         )
         known = self.addition.known[side][trained]
         factors = old.factors.take(known, 0)

@@ -15,6 +15,20 @@ from mfrec.data.read.text import read_chunks
 from mfrec.errors import InputError
 
 
+def split_rows(text: str) -> list[Record]:
+    """By the first separator that most of the first lines have."""
+
+    def rows_of(text: str, sep: str) -> Iterator[Record]:
+        text, delimiter = normalize(text, sep)
+        return records(text, Shape(delimiter))
+
+    def splits(sep: str) -> bool:
+        widths = Counter(len(row.fields) > 1 for row in islice(rows_of(text[:100_000], sep), 50))
+        return widths[True] > 4 * widths[False]
+
+    return list(rows_of(text, next((sep for sep in SEPARATORS if sep != " " and splits(sep)), "\t")))
+
+
 def read_catalog(path: str, encoding: str, titled: bool, known: IdMap) -> dict[str, str]:
     """Item id -> title, from the first two columns or those that a header names. Unless `titled`, one will do.
 
@@ -26,16 +40,7 @@ def read_catalog(path: str, encoding: str, titled: bool, known: IdMap) -> dict[s
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
-    def rows_of(text: str, sep: str) -> Iterator[Record]:
-        text, delimiter = normalize(text, sep)
-        return records(text, Shape(delimiter))
-
-    def splits(sep: str) -> bool:
-        widths = Counter(len(row.fields) > 1 for row in islice(rows_of(text[:100_000], sep), 50))
-        return widths[True] > 4 * widths[False]
-
-    sep = next((sep for sep in SEPARATORS if sep != " " and splits(sep)), "\t")
-    rows = list(rows_of(text, sep))
+    rows = split_rows(text)
     header = rows[0].fields if rows else []
     item, title = find_column(header, "item"), find_column(header, "title")
     if titled and title is None and find_column(header, "user") is not None:

@@ -21,7 +21,7 @@ class Need(Enum):
     ANY = "any"  # ratings; or, if the file has no column for them, what LISTS wants
     LISTS = "lists"  # all that tells how much an event counts: its value, time and weight, where there are such
     EVENTS = "events"  # pairs for a ranking loss: without a rating column, every rating is 1
-    PAIRS = "pairs"  # only the ids
+    PAIRS = "pairs"  # only the ids, and with `extras` the times
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -93,7 +93,7 @@ def _candidates(header: Sequence[str], role: str) -> list[int]:
     return hits if len(hits) == 1 else []
 
 
-def _names_id(name: str) -> bool:
+def names_id(name: str) -> bool:
     return _plain(name) in _NAMES["user"][0] | _NAMES["item"][0]
 
 
@@ -115,6 +115,7 @@ class ColumnFinder:
     def __init__(self, reading: Reading, need: Need, extras: bool = False, solo: bool = False) -> None:
         self.reading, self.solo, self.required = reading, solo, need.roles[solo:]
         self.need, self.events, self._extras = need, reading.event_weights(), extras
+        self._of_pairs = (*ROLES[:2], *["timestamp"] * extras)
         self.events_as_given = reading.weights or ""
         self.positions: Roles = {}
         self.names: dict[str, str] = {}
@@ -186,7 +187,7 @@ class ColumnFinder:
         roles = {role: hits[0] for role, hits in self._matches(keys).items() if hits and role not in settled}
         return (
             roles
-            if len(roles) > 1 or (roles and (len(keys) == 1 or "item" in settled or any(map(_names_id, keys))))
+            if len(roles) > 1 or (roles and (len(keys) == 1 or "item" in settled or any(map(names_id, keys))))
             else {}
         )
 
@@ -205,7 +206,7 @@ class ColumnFinder:
         listing = ", ".join(name.strip() for name in header)[:300]
         advice = "Name the columns, as in --columns user=NAME,item=NAME,rating=NAME."
         if self.need is Need.PAIRS:
-            matches = {role: matches[role] for role in ROLES[:2]}
+            matches = {role: own for role, own in matches.items() if role in self._of_pairs}
         for role, hits in matches.items():
             if len(hits) > 1 and role != "timestamp":
                 raise InputError(
@@ -255,7 +256,7 @@ class ColumnFinder:
 
     def _needed(self, roles: Roles, where: str) -> Roles:
         if self.need is Need.PAIRS:
-            return {role: roles[role] for role in ROLES[:2]}
+            return {role: roles[role] for role in self._of_pairs if role in roles}
         if self.events and "event" not in roles:
             raise InputError(f"{where}: --weights needs a column of event names. Name it, as in --columns event=NAME.")
         return roles

@@ -16,7 +16,7 @@ from mfrec.data.read.text import Chunk
 from mfrec.errors import InputError
 
 
-def _objects(chunk: Chunk) -> Iterator[tuple[int, dict[str, Any]]]:
+def json_objects(chunk: Chunk) -> Iterator[tuple[int, dict[str, Any]]]:
     for line, text in enumerate(chunk.text.split("\n")):
         if text.strip():
             try:
@@ -33,8 +33,8 @@ def _objects(chunk: Chunk) -> Iterator[tuple[int, dict[str, Any]]]:
 
 def json_keys(chunk: Chunk, columns: ColumnFinder) -> dict[str, str]:
     """The key of each role, from the first objects."""
-    keys = list({key: None for _, value in islice(_objects(chunk), 100) for key in value})
-    first = next(_objects(chunk))[1]
+    keys = list({key: None for _, value in islice(json_objects(chunk), 100) for key in value})
+    first = next(json_objects(chunk))[1]
     nested = " For objects or lists within objects, give --format nested."
     try:
         roles = columns.wanted(columns.in_header(keys, chunk.name), True)
@@ -50,7 +50,7 @@ def json_keys(chunk: Chunk, columns: ColumnFinder) -> dict[str, str]:
 def parse_json(chunk: Chunk, keys: dict[str, str], reading: Reading) -> Batch:
     from pyarrow import json as arrow_json
 
-    first = next(_objects(chunk), (0, {}))[1]
+    first = next(json_objects(chunk), (0, {}))[1]
     numbers = {role: pa.int64() if role in ("user", "item", "event") else pa.float64() for role in keys}
     schema = pa.schema({k: pa.string() if isinstance(first.get(k), str) else numbers[r] for r, k in keys.items()})
     data = chunk.text.encode()
@@ -62,12 +62,12 @@ def parse_json(chunk: Chunk, keys: dict[str, str], reading: Reading) -> Batch:
         )
         columns = {role: table[key] for role, key in keys.items()}
     except pa.ArrowInvalid:  # a broken line, or a key that holds both numbers and text
-        objects = [value for _, value in _objects(chunk)]
+        objects = [value for _, value in json_objects(chunk)]
         columns = {role: [value.get(key) for value in objects] for role, key in keys.items()}
     return parse_batch(
         columns,
         reading,
-        lambda bad: f"{chunk.where(next(islice(_objects(chunk), bad.row, None))[0])}, field '{keys[bad.role]}'",
+        lambda bad: f"{chunk.where(next(islice(json_objects(chunk), bad.row, None))[0])}, field '{keys[bad.role]}'",
     )
 
 

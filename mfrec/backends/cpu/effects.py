@@ -1,0 +1,58 @@
+"""Gibbs sampling of a timeline's values. Each term has a normal prior, whose precision is drawn too."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mfrec.data.hold.record import Columns
+from mfrec.data.hold.timeline import Drift, Periods
+from mfrec.runtime.jit import kernel
+
+Array = np.ndarray
+f32 = np.float32
+FIRST_PRECISION = 200.0
+
+
+@kernel
+def _draw(
+    cells: Array, covariates: Array, weights: Array, residuals: Array, prior: f32, values: Array, work: Array
+) -> None:
+    """Draw each cell's value anew, and keep the residuals in step.
+
+    A row of `work` has 0, 0 and normal noise, and is left with the posterior's precision and mean, and the change.
+    """
+    for n in range(len(cells)):
+        cell, pull = np.uint32(cells[n]), weights[n] * covariates[n]
+        work[cell, 0] += pull * covariates[n]
+        work[cell, 1] += pull * residuals[n]
+    for n in range(len(values)):
+        precision = work[n, 0] + prior
+        mean = (work[n, 1] + work[n, 0] * values[n]) / precision
+        change = mean + work[n, 2] / np.sqrt(precision) - values[n]
+        work[n, 0], work[n, 1], work[n, 2] = precision, mean, change
+        values[n] += change
+    for n in range(len(cells)):
+        residuals[n] -= work[np.uint32(cells[n]), 2] * covariates[n]
+
+
+class Effects:
+    """`values` and `precisions` are the state of the chain. The values are those of each term in turn."""
+
+    def __init__(self, terms: Sequence[Periods | Drift], ratings: Columns, per_day: float) -> None:
+        self._located = []
+        for term in terms:
+            cells, covariates = term.locate((ratings.user, ratings.item)[term.side], ratings.time / per_day)
+            self._located.append((cells.astype(np.int32), covariates.astype(f32)))
+        self._ends = np.cumsum([0, *(len(term.values) for term in terms)])
+        self.values, self.precisions = np.zeros(self._ends[-1], f32), np.full(len(terms), FIRST_PRECISION)
+
+    def sweep(self, residuals: Array, weights: Array, noise: Array, random: np.random.Generator) -> Array:
+        """Returns the mean of each value's posterior, which is less noisy than its draw. `noise` has one for each."""
+        work = np.zeros((len(self.values), 3), f32)
+        work[:, 2] = noise
+        for n, (cells, covariates) in enumerate(self._located):
+            own = slice(*self._ends[n : n + 2])
+            values = self.values[own]
+            _draw(cells, covariates, weights, residuals, f32(self.precisions[n]), values, work[own])
+            self.precisions[n] = random.gamma(1 + len(values) / 2) / (1e-3 + np.square(values).sum() / 2)
+        return work[:, 1]
