@@ -2,9 +2,9 @@
 
     python experiments/benchmark.py [NAME ...] [--data FOLDER] [--write]
 
-FOLDER holds real splits, as for evaluate.py, and those for lists in FOLDER/lists;
-benchmarks that need it are skipped without. Each prints Markdown
-tables. --write also puts them into the docs, between the comments that carry their names.
+FOLDER holds real splits, as for evaluate.py, and the others that docs/benchmarks.md lists;
+benchmarks that need it are skipped without. Each prints Markdown tables.
+--write also puts them into the docs, between the comments that carry their names.
 """
 
 import argparse
@@ -35,6 +35,10 @@ REAL = [
     "other_peers",
     "start",
     "accuracy",
+    "gibbs",
+    "timed",
+    "features",
+    "losses",
     "lists",
     "lists_speed",
     "updates",

@@ -20,7 +20,7 @@ PACKAGES = [
     "ray",
     "torch==2.13.0",
     "triton",
-    "setuptools",
+    "setuptools<81",  # myFM imports its pkg_resources
     "wheel",
 ]
 # The LIBMF package is scalar as published. These flags give it the speed of upstream's AVX build.

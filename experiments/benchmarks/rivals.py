@@ -29,9 +29,9 @@ def libmf_matrix(coo):
     return np.column_stack([coo.user, coo.item, coo.value]).astype(np.float32)
 
 
-def fit_libmf(matrix, factors=128, epochs=10, reg=0.05):
+def fit_libmf(matrix, factors=128, epochs=10, reg=0.05, **loss):
     penalties = {"lambda_p1": 0, "lambda_q1": 0, "lambda_p2": reg, "lambda_q2": reg}
-    model = _libmf().MF(k=factors, nr_threads=THREADS, nr_bins=20, nr_iters=epochs, quiet=True, **penalties)
+    model = _libmf().MF(k=factors, nr_threads=THREADS, nr_bins=20, nr_iters=epochs, quiet=True, **penalties, **loss)
     # Now and then LIBMF's threads all wait for each other, for good. Such a fit is left asleep.
     fitting = threading.Thread(target=model.fit, args=(matrix,), daemon=True)
     fitting.start()

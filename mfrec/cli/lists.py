@@ -50,9 +50,9 @@ def recommend(
     loaded = mfrec.load(model)
     names = weights_of(loaded).users.ids.names
     if ratings:
-        store = open_store(ratings, reading, need_for(loaded.config["loss"]), solo=True).spelled_as(
-            weights_of(loaded).ids
-        )
+        weights = weights_of(loaded)
+        store = open_store(ratings, reading, need_for(loaded.config["loss"]), bool(weights.timeline), solo=True)
+        store = store.spelled_as(weights.ids)
         loaded, names = loaded.fold_in(mfrec.Ratings(store)), store.ids[0].names
     elif user:
         names = encode([*user, *_further_ids(more, loaded.user_ids, "--user")], "user").names

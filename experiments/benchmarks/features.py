@@ -1,0 +1,98 @@
+"""Items that have features and no training ratings: their RMSE beside cmfrec's, and lists of them beside LightFM's.
+
+The peers get the matrix that mfrec makes of the features, and the best of a small grid on the test file.
+"""
+
+import itertools
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+import mfrec
+from benchmarks.common import THREADS, table
+from benchmarks.gibbs import rmse
+from mfrec.data.hold.ids import IdMap
+from mfrec.data.read.features import read_features
+from mfrec.model.encoding import encoded, fit_encoding
+
+FILES = {"ml-100k": "items.csv", "ml-latest-small": "movies.csv"}
+TOP = 20
+
+
+class Split:
+    """With dense indices. Items are numbered by the table of features, and test users without training are left out."""
+
+    def __init__(self, folder, name):
+        self.path = Path(folder, name, FILES[name])
+        self.train, test = (pd.read_csv(Path(folder, "cold", name, f"{part}.csv")) for part in ("train", "test"))
+        self.test = test[test.user.isin(self.train.user)]
+        features = read_features(self.path, "item", None, "utf-8", IdMap.empty())
+        self.users, self.items = pd.Index(self.train.user.unique()), pd.Index(features.ids.texts.astype(int))
+        self.pairs, self.tested = (
+            (self.users.get_indexer(own.user), self.items.get_indexer(own.item)) for own in (self.train, self.test)
+        )
+        self.features = encoded(fit_encoding(features, np.unique(self.pairs[1]), False), features)
+        self.new = np.unique(self.tested[1])
+
+    def matrix(self, values):
+        return sparse.coo_matrix((values, self.pairs), (len(self.users), len(self.items)))
+
+    def ndcg(self, score):
+        """Of lists of the new items alone, by score(users, items)."""
+        users = np.unique(self.tested[0])
+        scores = score(np.repeat(users, len(self.new)), np.tile(self.new, len(users))).reshape(len(users), -1)
+        hits = sparse.csr_matrix((np.ones(len(self.test)), self.tested))[users][:, self.new].toarray()
+        discounts = 1 / np.log2(np.arange(TOP) + 2)
+        found = np.take_along_axis(hits, np.argsort(-scores, 1)[:, :TOP], 1) @ discounts
+        return np.mean(found / np.cumsum(discounts)[hits.sum(1).clip(max=TOP).astype(int) - 1])
+
+
+def cmfrec_rmse(split, penalty, weight):
+    import cmfrec
+
+    model = cmfrec.CMF(k=40, lambda_=penalty, w_item=weight, nthreads=THREADS, verbose=False)
+    model.fit(split.matrix(split.train.rating.to_numpy(float)), I=split.features.toarray().astype(float))
+    return rmse(model.predict(*split.tested).clip(*split.train.rating.agg(["min", "max"])) - split.test.rating)
+
+
+def lightfm_ndcg(split, with_ids, epochs):
+    import lightfm
+
+    features = sparse.hstack([split.features, *[sparse.identity(len(split.items))] * with_ids], "csr", np.float32)
+    rated = np.unique(split.pairs[1])  # new items must not be drawn as negatives
+    model = lightfm.LightFM(64, loss="warp", item_alpha=1e-5, user_alpha=1e-5, random_state=0)
+    events = split.matrix(np.ones(len(split.train))).tocsc()[:, rated].tocoo()
+    model.fit(events, item_features=features[rated], epochs=epochs, num_threads=THREADS)
+    return split.ndcg(lambda users, items: model.predict(users, items, item_features=features))
+
+
+def run(folder):
+    errors, lists = [], []
+    warnings.simplefilter("ignore")
+    for name in FILES:
+        split = Split(folder, name)
+
+        def trained(split=split, **settings):
+            return mfrec.train(split.train, threads=THREADS, **settings)
+
+        plain, *ours = (
+            trained(**own).evaluate(split.test).rmse
+            for own in ({}, {"item_features": split.path}, {"item_features": split.path, "solver": "gibbs"})
+        )
+        theirs = min(cmfrec_rmse(split, *own) for own in itertools.product((5, 15, 40), (1, 10, 100)))
+        errors.append([name, f"{plain:.4f}", *(f"{own:.4f} ({own / plain - 1:+.1%})" for own in (*ours, theirs))])
+        model = trained(goal="lists", item_features=split.path)
+        figures = (
+            split.ndcg(lambda users, _: np.random.default_rng(0).random(len(users))),
+            split.ndcg(lambda u, i, split=split, model=model: model.predict(split.users[u], split.items[i])),
+            max(lightfm_ndcg(split, *own) for own in itertools.product((False, True), (10, 30))),
+        )
+        lists.append([name, *(f"{own:.4f}" for own in figures)])
+    yield (
+        "cold-ratings",
+        table(["RMSE of new items", "No features", "`--item-features`", "With gibbs", "cmfrec"], errors),
+    )
+    yield "cold-lists", table(["NDCG@20 among new items", "At random", "`--goal lists`", "LightFM"], lists)
