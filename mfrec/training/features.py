@@ -18,7 +18,8 @@ from mfrec.model.profile import Profile, Ridge
 from mfrec.model.weights import Side, Weights
 
 # In a regression, a row with n ratings has the weight n / (n + damping). The profile goes more by the much rated rows,
-# since most ratings of new items will be of those that become hits.
+# since most ratings of new items will be of those that become hits. For lists, to be picked seldom is itself
+# what is predicted, so all rows count alike.
 PRIOR_DAMPING, PROFILE_DAMPING = 10, 100
 
 
@@ -36,15 +37,12 @@ class Features:
         self._columns = fit_encoding(table, places[self._listed], bool(wanted))
         self.matrix = encoded(self._columns, table)
         self.of_rated = self.matrix[places * self._listed].multiply(self._listed[:, None]).tocsr()
+        self._ridge: Ridge | None = None  # for the profile
 
     @property
     def fingerprint(self) -> str:
         parts = self.of_rated.data, self.of_rated.indices, self.of_rated.indptr
         return "".join(f"{zlib.crc32(part.data):08x}" for part in parts)
-
-    @functools.cached_property
-    def _for_profile(self) -> Ridge:
-        return Ridge(self.of_rated, self._listed * self._counts / (self._counts + PROFILE_DAMPING))
 
     @functools.cached_property
     def _for_priors(self) -> tuple[Any, Ridge]:
@@ -74,7 +72,10 @@ class Features:
     def profile(self, side: Side, config: Config) -> Profile:
         """Of a model's rated rows. An item of a model of lists has its popularity as its bias, and a new one none."""
         biases = side.biases * (config.goal != "lists")
-        return Profile(self._columns, self._for_profile.fit_rows(side.factors, biases))
+        if self._ridge is None:
+            damping = PROFILE_DAMPING * config.objective.predicts_ratings
+            self._ridge = Ridge(self.of_rated, self._listed * self._counts / (self._counts + damping))
+        return Profile(self._columns, self._ridge.fit_rows(side.factors, biases))
 
 
 def _tell_of_matches(name: str, role: str, listed_ids: IdMap, rated_ids: IdMap, listed: np.ndarray) -> None:
