@@ -86,3 +86,10 @@ def test_weights_and_times_are_still_read_from_a_prepared_folder_and_a_model():
     visitor = mfrec.Ratings.from_arrays(["new"] * 2, ["i0", "Amélie"], [1, 5], [1.7e9, 1.8e9], weights=[1, 3])
     then = expected(STORED / "model-2-lists.safetensors")["folded in"]
     assert dict(model.fold_in(visitor).recommend("new")) == pytest.approx(then, rel=1e-4)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_time_intervals_and_features_are_still_read_from_a_model(mmap):
+    model, then = mfrec.load(path := STORED / "model-4-gibbs.safetensors", mmap=mmap), expected(path)["at a time"]
+    for name, values in model.predict("u1", ["i0", "unrated"], 1_700_400_000, interval=0.9).items():
+        assert values.tolist() == pytest.approx(then[name], rel=1e-5)

@@ -18,7 +18,7 @@ from mfrec.runtime.files import PathLike, replacing
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.threads import parallel
 
-_DTYPES = {"U8": "u1", "I32": "<i4", "I64": "<i8", "F16": "<f2", "F32": "<f4"}  # that a model has
+_DTYPES = {"U8": "u1", "I32": "<i4", "I64": "<i8", "F16": "<f2", "F32": "<f4", "F64": "<f8"}  # that a model has
 
 
 class _OtherKind(Exception):

@@ -16,11 +16,14 @@ def estimate(ratings: int, rows: int, config: Config) -> float:
     copies = 2 + bool(config.patience)
     per_rating = 12 + 12 + 4 * config.keep_seen  # COO, blocks, seen items
     per_rating += 60 * (config.goal == "lists")  # times and confidences, the events by item too, and sorting by time
+    per_rating += 70 * (config.solver == "gibbs")  # each side's lists, with their residuals
+    per_rating += 180 * config.timed  # a cell and a covariate in each term of the timeline
     return BASE_BYTES + rows * (copies * per_factor * padded(config.factors) + _PER_ROW) + ratings * per_rating
 
 
 def check_fits(store: Store, config: Config) -> None:
-    ratings, rows, limit = 0 if store.on_disk else len(store), sum(map(len, store.ids)), memory_limit()
+    streams = config.by_sgd and not config.timed and not config.objective.log_odds
+    ratings, rows, limit = 0 if store.on_disk and streams else len(store), sum(map(len, store.ids)), memory_limit()
     if (size := estimate(ratings, rows, config)) <= limit:
         return
     fewer = (
@@ -29,9 +32,9 @@ def check_fits(store: Store, config: Config) -> None:
         if estimate(ratings, rows, replace(config, factors=k)) <= limit
     )
     remedies = [f"--factors {k}" for k in [next(fewer, 0)] if k]
-    if estimate(ratings, rows, replace(config, precision="fp16")) <= limit and config.goal != "lists":
+    if estimate(ratings, rows, replace(config, precision="fp16")) <= limit and config.by_sgd:
         remedies.append("--precision fp16")
-    if estimate(0, rows, config) <= limit and config.goal != "lists":
+    if estimate(0, rows, config) <= limit and streams:
         remedies.append("the ratings on disk ('mfrec prepare')")
     together = "Try fewer --factors, --precision fp16 and 'mfrec prepare' together."
     check_memory(size, f"It would fit with {', or with '.join(remedies)}." if remedies else together)

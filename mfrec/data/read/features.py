@@ -95,9 +95,9 @@ def _id_column(names: list[str], role: str, source: str) -> str:
     named = [name for name in names if name not in _NO_NAME]
     if find_column(named[:1], other := "item" if role == "user" else "user") is not None:
         raise InputError(f"{source} starts with {named[0]!r}, so it describes {other}s, and not {role}s.")
-    plain = (name for name in named if name.lower() == "id" or (names_id(name) and find_column([name], role) == 0))
-    first_is_id = named and find_column(named[:1], role) == 0 and find_column(named[:1], "title") is None
-    return named[0] if first_is_id else next(plain, names[0])
+    of_role = [name for name in named if find_column([name], role) == 0 and find_column([name], "title") is None]
+    plain = (name for name in named if name.lower() in ("id", role) or (name in of_role and names_id(name)))
+    return named[0] if named and named[0] in of_role else next(plain, names[0])
 
 
 def read_features(source: Any, role: str, wanted: str | None, encoding: str, known: IdMap) -> FeatureTable:
