@@ -26,7 +26,7 @@ _SECONDS = {"second": 1, "min": 60, "hour": 3600, "day": 86_400, "week": 604_800
 ADAPTIVE = ("switch", "mascot")
 UPDATE_SETTINGS = ("epochs", "lr", "seed", "threads", "deterministic")
 FEATURE_SETTINGS = ("user_features", "item_features", "user_columns", "item_columns")
-HARDWARE = ("backend", "threads", "workers", "address")  # where a run takes place, not what it is
+HARDWARE = ("backend", "threads", "workers", "address", "gpus")  # where a run takes place, not what it is
 METRICS = ("rmse", "mae", "rmse_warm", "log_loss", "auc", "accuracy", "ndcg", "recall")  # that sum up a run
 # What a run is compared with, and the metric that each has in its `baselines`.
 YARDSTICKS = {"popular": "ndcg", "recent": "ndcg", "mean": "rmse", "biases": "rmse"}
@@ -198,6 +198,7 @@ class Config(Settings):
     threads: int = _setting(None, int, "Hardware", "CPU threads. Default: all that this process may use.", 1, 1024)
     workers: int = _setting(None, int, "Hardware", "ray: worker processes. Each has --threads threads, or else its share of this machine's. Default: 2.", 1, 512)
     address: str = _setting(None, str, "Hardware", "ray: the cluster to join. Default: start one on this machine's loopback.")
+    gpus: bool = _setting(False, bool, "Hardware", "ray: each worker trains on a GPU of its own.")
     deterministic: bool = _setting(False, bool, "Hardware", "The same factors, bit for bit, on any number of threads.")
     # fmt: on
 

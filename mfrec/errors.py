@@ -56,6 +56,17 @@ class InputError(MfrecError, ValueError):
     """A file, array or setting cannot be used."""
 
 
+class Unavailable(InputError):
+    """The GPU cannot take this job. `auto` then names the cause, and takes the CPU."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return spelled(f"--backend cuda cannot run: {self.cause}. {self.remedy} Or use --backend cpu.")
+
+
 class DivergenceError(MfrecError):
     """Training left the range of finite numbers."""
 

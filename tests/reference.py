@@ -1,9 +1,24 @@
 """Training in plain NumPy, one rating at a time. Every kernel is tested against this."""
 
+from typing import NamedTuple
+
 import numpy as np
+from scipy.special import logsumexp
 
 from mfrec.backends.base import BIAS_STEP, ROW, Rows
 from mfrec.config import AUDIENCE_FACTORS
+
+B1, B2, EPSILON = 0.9, 0.999, 1e-8
+
+
+class Visit(NamedTuple):
+    user: int
+    item: int
+    rating: float
+    sampled: bool
+    stored: bool  # whether the user's row is stored after it
+    now: int  # Adam's step
+    negatives: list[int] | None = None  # for softmax, if a group of positives starts here
 
 
 def squared(rating, prediction):
@@ -12,6 +27,10 @@ def squared(rating, prediction):
 
 def update(p, q, error, lr_p, lr_q, reg_p, reg_q):
     return (1 - min(lr_p * reg_p, 1)) * p + lr_p * error * q, (1 - min(lr_q * reg_q, 1)) * q + lr_q * error * p
+
+
+def _step(row, epoch):
+    return epoch.lr / np.sqrt(1 + epoch.decay * float(row["updates_per_epoch"]))
 
 
 class Reference:
@@ -27,6 +46,7 @@ class Reference:
         self.factors = [rows.factors.astype(np.float64) for rows in state]
         self.state = [np.rec.fromarrays([getattr(rows, name) for name in ROW.names], ROW) for rows in state]
         self.in_fp32 = [rows.in_fp32.copy() for rows in state]
+        self.moments = [rows.moments.astype(np.float64) for rows in state]
         self.exact = all(in_fp32.all() for in_fp32 in self.in_fp32)
 
     def promote(self, in_fp32):
@@ -38,24 +58,26 @@ class Reference:
             self.factors[side][row] = self.factors[side][row].astype(np.float16)
 
     def run(self, visits, epoch, limit=np.inf):
-        """`visits` gives (user, item, rating, sampled, whether the user's row is stored after it)."""
+        """For a pointwise loss. Returns the loss, and the sums of the sampled gradients."""
         config, scale = self.job.config, self.job.scale
         gradients = [np.zeros((groups, config.factors + 1)) for groups in self.job.group_counts]
         loss, frozen = 0.0, AUDIENCE_FACTORS * config.audience_factors
-        for u, i, rating, sampled, stored in visits:
+        for u, i, rating, sampled, stored, now, _ in (Visit(**visit) for visit in visits):
             p, q = self.factors[0][u].copy(), self.factors[1][i].copy()
             rows = self.state[0][u], self.state[1][i]
             term, error = self.terms((rating - scale.mean) / scale.unit, rows[0]["bias"] + rows[1]["bias"] + p @ q)
             loss += self.weights.get((u, i), 1) * term
             error = np.clip(self.weights.get((u, i), 1) * error, -limit, limit)
-            steps = [epoch.lr / np.sqrt(1 + epoch.decay * float(row["updates_per_epoch"])) for row in rows]
+            steps = [_step(row, epoch) for row in rows]
+            self.factors[0][u], self.factors[1][i] = update(p, q, error, *steps, rows[0]["reg"], rows[1]["reg"])
             for side, index, own, other in ((0, u, p, q), (1, i, q, p)):
                 row, gradient = rows[side], error * other - rows[side]["reg"] * own
                 gradient[: frozen * side] = 0
                 gradients[side][self.job.groups[side][index]] += sampled * np.append(gradient, gradient @ gradient)
                 decay = min(steps[side] * row["reg"], 1) * (row["prior"] - row["bias"])
                 row["bias"] += config.biases * BIAS_STEP * (steps[side] * error + decay)
-            self.factors[0][u], self.factors[1][i] = update(p, q, error, *steps, rows[0]["reg"], rows[1]["reg"])
+                if config.step_rule.moments:
+                    self.factors[side][index] = own + epoch.lr * self._adam(side, index, gradient, now)
             for row, step in zip((self.factors[0][u], self.factors[1][i]), steps, strict=True):
                 row[:] = np.sign(row) * np.maximum(np.abs(row) - step * config.l1, 0)
                 row[:] = row.clip(min=0) if config.nonnegative else row
@@ -64,6 +86,39 @@ class Reference:
             if stored:
                 self._store(0, u)
         return loss, gradients
+
+    def _adam(self, side, index, gradient, now):
+        row, (m, v) = self.state[side][index], self.moments[side][index]
+        missed, row["last_step"] = max(now - row["last_step"], 0), max(now, row["last_step"])
+        m[:], v[:] = B1**missed * m + (1 - B1) * gradient, B2**missed * v + (1 - B2) * gradient**2
+        return np.sqrt(1 - B2**now) / (1 - B1**now) * (m if missed else (1 - B1) * gradient) / np.sqrt(v + EPSILON)
+
+    def run_softmax(self, visits, epoch, in_turn):
+        """Returns the loss. If a group has an item twice, the CPU's user gradient sees it change `in_turn`."""
+        starts, loss = [n for n, visit in enumerate(visits) if "negatives" in visit], 0.0
+        for start, stop in zip(starts, [*starts[1:], len(visits)], strict=True):
+            u, positives = visits[start]["user"], stop - start
+            group = [*(visit["item"] for visit in visits[start:stop]), *visits[start]["negatives"]]
+            p, before, gradient = self.factors[0][u].copy(), self.factors[1].copy(), 0
+            scores = before[group] @ p + self.state[1]["bias"][group]
+            slopes = np.zeros(len(group))
+            for n in range(positives):
+                rivals = [n, *range(positives, len(group))]
+                loss += logsumexp(scores[rivals]) - scores[n]
+                slopes[rivals] += np.exp(scores[rivals] - logsumexp(scores[rivals])) - np.equal(rivals, n)
+            for n, (i, slope) in enumerate(zip(group, slopes, strict=True)):
+                row, q = self.state[1][i], self.factors[1][i]
+                step, gradient = _step(row, epoch), gradient - slope * (q if in_turn else before[i])
+                gain = -step * slope / (1 + step * abs(slope) * (p @ p + BIAS_STEP))
+                lost = min(step * row["reg"], 1) * (n < positives)
+                row["bias"] += BIAS_STEP * (gain + lost * (row["prior"] - row["bias"]))
+                q += gain * p - lost * q
+                self._store(1, i)
+            step = _step(row := self.state[0][u], epoch)
+            shrink = (1 - min(step * row["reg"], 1)) ** positives
+            self.factors[0][u] = shrink * p + step / (1 + step * np.linalg.norm(gradient)) * gradient
+            self._store(0, u)
+        return loss
 
     def check(self, state: tuple[Rows, Rows], steps=1):
         """fp16 rows may be off by a few roundings that fell the other way."""

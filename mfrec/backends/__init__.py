@@ -1,15 +1,17 @@
 """Choosing a backend. Each is imported only once it is chosen."""
 
-import importlib
 import os
 from dataclasses import replace
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from mfrec.backends.base import Backend, Job, Unavailable
-from mfrec.backends.cuda.driver import has_gpu
+from mfrec.backends.base import Backend, Job
 from mfrec.backends.support import conflict
 from mfrec.config import Config
-from mfrec.errors import InputError, how_to_install, require
+from mfrec.errors import InputError, Unavailable, require
+from mfrec.runtime.cuda.driver import has_gpu, require_torch
+
+if TYPE_CHECKING:
+    from mfrec.backends.base import Solver
 
 # Ratings * factors * epochs. Two CPU cores need some seconds for this, as do importing Torch and compiling for a GPU.
 GPU_WORK = 1e11
@@ -17,64 +19,71 @@ GPU_WORK = 1e11
 
 def check_runnable(config: Config) -> None:
     """Refuse settings that do not go together, or a backend that this host cannot run, before any data is read."""
-    if config.backend != "ray" and (config.workers or config.address):
-        raise InputError("--workers and --address need --backend ray.")
+    if config.backend != "ray" and (config.workers or config.address or config.gpus):
+        raise InputError("--gpus, --workers and --address need --backend ray.")
     if reason := conflict(config):
         raise InputError(reason)
     if config.backend == "ray":
         require("ray", "ray", "--backend ray")
-    if config.backend == "cuda":
-        _require_torch()
-        from mfrec.backends.cuda.device import find_device
+    if config.backend == "cuda" or (config.gpus and not config.address):
+        require_torch()
+        from mfrec.runtime.cuda.device import card_count, find_device
 
         find_device()
+        if config.gpus and config.workers > card_count():
+            raise InputError(f"This machine has {card_count()} GPU(s), and each worker needs one. Lower --workers.")
 
 
 def open_backend(job: Job) -> Backend:
-    config = job.config
-    if config.objective.solver == "als":
-        from mfrec.backends.cpu.als_solver import AlsSolver
-
-        return cast(Backend, AlsSolver(job))  # its loss needs nothing that a Backend has beyond a Solver
-    if config.solver == "gibbs":
-        from mfrec.backends.cpu.gibbs_solver import GibbsSolver
-
-        return cast(Backend, GibbsSolver(job))  # likewise
-    if config.backend == "cuda":
-        return _open_cuda(job)
-    if config.backend == "ray":
-        from mfrec.backends.ray.backend import RayBackend
-
-        return RayBackend(job)
-    passed_over = ""
-    large = len(job.ratings) * config.factors * config.epochs >= GPU_WORK
-    if config.backend == "auto" and large and os.environ.get("TRITON_INTERPRET") != "1":
+    """Lists and Gibbs sampling get a mere Solver, as they need nothing that a Backend has beyond that."""
+    config, passed_over = job.config, ""
+    if config.backend == "auto" and _suits_a_gpu(job):
         passed_over = (conflict(replace(config, backend="cuda")) or "").rstrip(".")
         passed_over = passed_over or ("" if has_gpu() else "NVIDIA's driver finds none, or is not installed")
         try:
             if not passed_over:
-                return _open_cuda(job)
+                return cast(Backend, _open_cuda(job))
         except Unavailable as error:
             passed_over = error.cause
+    backend = {"cuda": _open_cuda, "ray": _open_ray}.get(config.backend, _open_cpu)(job)
+    backend.device += f"; no GPU is used: {passed_over}" if passed_over else ""
+    return cast(Backend, backend)
+
+
+def _suits_a_gpu(job: Job) -> bool:
+    """GPU_WORK is an estimate for plain SGD. The other kernels run on a GPU only when that is asked for."""
+    config = job.config
+    plain = config.by_sgd and config.objective.pointwise and not config.step_rule.moments
+    large = len(job.ratings) * config.factors * config.epochs >= GPU_WORK
+    return plain and large and os.environ.get("TRITON_INTERPRET") != "1"
+
+
+def _open_cpu(job: Job) -> "Solver":
+    if job.config.objective.solver == "als":
+        from mfrec.backends.als import AlsSolver
+        from mfrec.backends.cpu.als import CpuKernels
+
+        return AlsSolver(job, CpuKernels(job.config.threads))
+    if job.config.solver == "gibbs":
+        from mfrec.backends.cpu.gibbs_solver import GibbsSolver
+
+        return GibbsSolver(job)
     from mfrec.backends.cpu.backend import CpuBackend
 
-    backend = CpuBackend(job)
-    backend.device += f"; no GPU is used: {passed_over}" if passed_over else ""
-    return backend
+    return CpuBackend(job)
 
 
-def _require_torch() -> None:
-    for module in ("torch", "triton"):
-        try:
-            importlib.import_module(module)
-        except (ImportError, OSError) as error:  # OSError: a CUDA library that Torch links to is missing
-            raise Unavailable(f"{module} cannot be imported ({error})", f"{how_to_install('cuda')}.") from None
-
-
-def _open_cuda(job: Job) -> Backend:
-    if job.weighted:
-        raise Unavailable("its kernel takes no weights", "Leave them out of --columns.")
-    _require_torch()
+def _open_cuda(job: Job) -> "Solver":
+    require_torch()
+    from mfrec.backends.als import AlsSolver
+    from mfrec.backends.cuda.als import CudaKernels
     from mfrec.backends.cuda.backend import CudaBackend
 
-    return CudaBackend(job)
+    return AlsSolver(job, CudaKernels()) if job.config.objective.solver == "als" else CudaBackend(job)
+
+
+def _open_ray(job: Job) -> "Solver":
+    from mfrec.backends.ray.als import RayAls
+    from mfrec.backends.ray.backend import RayBackend
+
+    return RayAls(job) if job.config.objective.solver == "als" else RayBackend(job)

@@ -10,27 +10,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mfrec.backends.arrays import Array, Arrays
 from mfrec.config import ADAPTIVE, Config
 from mfrec.data.hold.store import Store
 from mfrec.data.hold.timeline import Timeline
-from mfrec.errors import InputError, spelled
 from mfrec.objectives.scale import Scale
+from mfrec.runtime.arrays import Array, Arrays
 
 FP16, FP32, MIXED = 16, 32, 0  # how tables are stored; MIXED has some rows in each precision
 BIAS_STEP = 0.25  # a bias's step, as a share of the factors' step
 ERROR_LIMIT = 5.0  # in standard deviations; a larger error is clipped to this, so that outliers do little harm
-
-
-class Unavailable(InputError):
-    """The GPU cannot take this job. `auto` then names the cause, and takes the CPU."""
-
-    def __init__(self, cause: str, remedy: str) -> None:
-        super().__init__(cause, remedy)
-        self.cause, self.remedy = cause, remedy
-
-    def __str__(self) -> str:
-        return spelled(f"--backend cuda cannot run: {self.cause}. {self.remedy} Or use --backend cpu.")
 
 
 @dataclass(frozen=True)
@@ -75,7 +63,7 @@ def error_limit(config: Config, scale: Scale, weighted: bool = False) -> float:
 class Rows(NamedTuple):
     """Everything that training knows of one side. Each array has one entry for each row."""
 
-    factors: Array  # [rows, factors]; float16 if every row is
+    factors: Array  # [rows, factors]; float16 if every row is. On a cluster, this and the moments are Tiled.
     bias: Array  # float32, as are the next three
     prior: Array  # what the bias decays toward
     reg: Array  # the penalty
@@ -96,6 +84,12 @@ State = tuple[Rows, Rows]
 def on_host(state: State, arrays: Arrays) -> State:
     """The state as NumPy arrays. This is the only way in which factors leave a GPU."""
     users, items = (Rows(*map(arrays.to_numpy, rows)) for rows in state)
+    return users, items
+
+
+def gathered(state: State) -> State:
+    """A state on the host, with tables that are Tiled fetched whole."""
+    users, items = (Rows(*map(np.asarray, rows)) for rows in state)
     return users, items
 
 
@@ -122,7 +116,7 @@ def combined(outcomes: Sequence[Outcome], side_by_side: int = 1) -> Outcome:
     if not gradients[0]:
         return Outcome(sum(losses))
     users, items = (np.sum(side, 0) for side in zip(*gradients, strict=True))
-    return Outcome(sum(losses), (users, items), sum(seconds) / side_by_side)
+    return Outcome(sum(losses), (users, items), None if None in seconds else sum(seconds) / side_by_side)
 
 
 class Solver(Protocol):

@@ -19,9 +19,7 @@ PRECISION_NEEDS: dict[str, Needs] = dict.fromkeys(
         "rounding": ("nearest",),
     },
 )
-# Only the CPU's plain kernel constrains factors.
 CONSTRAINT_NEEDS: Needs = {
-    "backend": ("cpu", "ray"),
     "precision": ("fp32",),
     "optimizer": ("rowwise", "sgd"),
     "loss": tuple(name for name, loss in LOSSES.items() if loss.pointwise),

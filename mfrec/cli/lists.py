@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import mfrec
-from mfrec.cli.options import ModelPath, TableOut, with_flags
+from mfrec.cli.options import ModelPath, Scoring, TableOut, with_flags
 from mfrec.cli.output import check_out, note, print_rows
 from mfrec.config import Ranking, Reading, sort_settings
 from mfrec.errors import InputError
@@ -34,6 +34,7 @@ def recommend(
     candidates: Candidates = None,
     exclude: Exclude = None,
     out: TableOut = None,
+    backend: Scoring = "cpu",
     **settings: Any,
 ) -> None:
     """List the best items that each user has not seen."""
@@ -47,7 +48,7 @@ def recommend(
         raise InputError("Say for whom, with exactly one of --user ID..., --all and --ratings FILE.")
     options, reading = sort_settings(settings, Ranking, Reading)
     check_out(out, model, ratings, titles, candidates, exclude)
-    loaded = mfrec.load(model)
+    loaded = mfrec.load(model, backend=backend)
     names = weights_of(loaded).users.ids.names
     if ratings:
         weights = weights_of(loaded)
@@ -74,6 +75,7 @@ def similar(
     candidates: Candidates = None,
     exclude: Exclude = None,
     out: TableOut = None,
+    backend: Scoring = "cpu",
     **settings: Any,
 ) -> None:
     """List the items nearest to an item, by the cosine of their factors."""
@@ -81,7 +83,7 @@ def similar(
 
     options, reading = sort_settings(settings, Ranking, Reading)
     check_out(out, model, titles, candidates, exclude)
-    loaded = mfrec.load(model)
+    loaded = mfrec.load(model, backend=backend)
     listing = _listing(loaded, options, reading, candidates, exclude, titles)
     print_rows(similarity_tables(loaded, [*item, *_further_ids(more, loaded.item_ids, "--item")], listing), out)
 

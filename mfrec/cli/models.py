@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import mfrec
-from mfrec.cli.options import Json, ModelPath, RatingsPaths, TableOut, with_flags
+from mfrec.cli.options import Json, ModelPath, RatingsPaths, Scoring, TableOut, with_flags
 from mfrec.cli.output import check_out, flat_baselines, note, print_facts, print_rows
 from mfrec.config import Config, Reading
 from mfrec.errors import require
@@ -22,12 +22,13 @@ def evaluate(
         float | None, typer.Option(metavar="X", help="In lists, count only ratings of at least this as hits.")
     ] = None,
     json: Json = False,
+    backend: Scoring = "cpu",
     **reading: Any,
 ) -> None:
     """Measure a model on ratings that it has not seen."""
     from mfrec.data.ratings import open_held_out
 
-    loaded = mfrec.load(model)
+    loaded = mfrec.load(model, backend=backend)
     held_out = mfrec.Ratings(open_held_out(ratings, Reading(**reading), Config.from_dict(loaded.config)))
     metrics = loaded.evaluate(held_out, top, relevant=relevant)
     baselines = {"popularity": metrics.popularity or {}, "recent": metrics.recent or {}}

@@ -18,6 +18,7 @@ RatingsOrSample = Annotated[
     list[str] | None, typer.Argument(metavar="RATINGS", help=f"{_RATINGS_HELP} Default: a synthetic sample.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Scoring = Annotated[str, typer.Option("--backend", metavar="TEXT", help="Where to score the items: cpu or cuda.")]
 ConfigFile = Annotated[str | None, typer.Option("--config", metavar="FILE", help="YAML settings. Flags override them.")]
 TableOut = Annotated[
     str | None, typer.Option("--out", metavar="FILE", help="Write CSV here, or Parquet if the name ends in .parquet.")

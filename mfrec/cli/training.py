@@ -107,7 +107,7 @@ def _train_once(source: Any, settings: dict[str, Any], flags: dict[str, Any], ou
             train_on_all(trainer).save(out)
             note(f"Saved a model of all the ratings, trained with the same settings, to {out}.")
         elif out:
-            trainer.model().save(out)
+            trainer.save(out)
             note(f"Saved the model to {out}.")
         return trainer.report()
 
@@ -157,7 +157,7 @@ def update(
     print_facts(added | {"known_pairs": after["history"][-1]["known"] if ratings else 0}, json)
 
 
-@with_flags(Config, without=["workers", "address", "backend"])
+@with_flags(Config, without=["workers", "address", "backend", "gpus"])
 def warm(config: ConfigFile = None, **flags: Any) -> None:
     """Compile the kernels now, as in a container image, so that no first run waits for them.
 

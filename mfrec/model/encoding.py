@@ -1,6 +1,7 @@
 """From a table of features to numbers. A model keeps its encoding, so that rows which come later get the same."""
 
 import re
+import unicodedata
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -30,12 +31,13 @@ def _number(text: str, kind: str) -> float:
 
 
 def _numbers(texts: list[str], kind: str) -> np.ndarray:
-    parsed = {text: _number(text, kind) for text in set(texts)}
+    parsed = {text: _number(unicodedata.normalize("NFKC", text), kind) for text in set(texts)}
     return np.array([parsed[text] for text in texts])
 
 
 def _parts(text: str) -> list[str]:
-    return [*dict.fromkeys(filter(None, map(str.strip, text.split("|"))))]
+    """Neither case nor Unicode form makes another category."""
+    return [*dict.fromkeys(filter(None, map(str.strip, unicodedata.normalize("NFKC", text).casefold().split("|"))))]
 
 
 class Column(NamedTuple):

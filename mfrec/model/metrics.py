@@ -18,7 +18,7 @@ from mfrec.runtime.notebook import html_table
 
 if TYPE_CHECKING:
     from mfrec.model.ranking import Ranker
-    from mfrec.model.topn import Lists
+    from mfrec.model.topn import Lists, Scorer
 
 Pair = tuple[np.ndarray, np.ndarray]  # for users and for items
 OVERLAP_SAMPLE = 1000  # test pairs
@@ -71,28 +71,28 @@ def baselines_of(metrics: Metrics) -> dict[str, float | None]:
 class Judge:
     """Scores lists by held-out pairs, each of which is relevant: also one whose item no list can hold."""
 
-    def __init__(self, user: np.ndarray, item: np.ndarray, top: int) -> None:
+    def __init__(self, user: np.ndarray, item: np.ndarray, top: int, scorer: "Scorer") -> None:
         self.users, position = np.unique(user, return_inverse=True)  # those whose lists are to be scored
-        self._relevant, self._top = Seen.from_pairs(position, item, len(self.users)), top
+        relevant, self._top, self._arrays = Seen.from_pairs(position, item, len(self.users)), top, scorer.arrays
+        possible = np.minimum(wanted := np.diff(relevant.starts), top)
+        ideal = np.cumsum(1 / np.log2(np.arange(possible.max(initial=0)) + 2))[possible - 1]
+        self._hits, self._wanted, self._ideal = scorer.hit_finder(relevant), *map(self._arrays.asarray, (wanted, ideal))
 
-    def scores(self, lists: "Lists") -> np.ndarray:
-        """[4, users]: NDCG, recall, precision and the reciprocal rank."""
-        row, rank = np.nonzero(lists.items >= 0)
-        hits = np.zeros(lists.items.shape)
-        hits[row, rank] = self._relevant.holds(row + lists.rows.start, lists.items[row, rank])
-        wanted, ranks = np.diff(self._relevant.starts)[lists.rows], np.arange(1, lists.items.shape[1] + 1)
-        possible, found = np.minimum(wanted, self._top), hits.sum(1)
-        ideal = np.cumsum(1 / np.log2(np.arange(possible.max()) + 2))[possible - 1]
-        gain = (hits / np.log2(ranks + 1)).sum(1)
-        return np.array([gain / ideal, found / wanted, found / self._top, (hits / ranks).max(1)])
+    def scores(self, lists: "Lists") -> Any:
+        """[4, users] in the scorer's arrays: NDCG, recall, precision and the reciprocal rank."""
+        xp, hits = self._arrays.xp, self._hits(lists)
+        ranks, found = self._arrays.asarray(np.arange(1.0, hits.shape[1] + 1)), hits.sum(1)
+        ndcg = (hits / xp.log2(ranks + 1)).sum(1) / self._ideal[lists.rows]
+        return xp.stack([ndcg, found / self._wanted[lists.rows], found / self._top, xp.amax(hits / ranks, 1)])
 
     def means(self, batches: Iterable["Lists"], items: int) -> dict[str, float]:
-        totals, listed = np.zeros(4), np.zeros(items + 1, bool)
+        arrays = self._arrays
+        totals, listed = arrays.zeros(4, arrays.xp.float64), arrays.zeros(items + 1, arrays.xp.bool)
         for lists in batches:
             totals += self.scores(lists).sum(1)
             listed[lists.items] = True
         means = dict(zip(("ndcg", "recall", "precision", "mrr"), (totals / len(self.users)).tolist(), strict=True))
-        return means | {"coverage": float(listed[:-1].mean())}
+        return means | {"coverage": int(listed[:-1].sum()) / items}
 
 
 def measure_ranking(
@@ -105,9 +105,9 @@ def measure_ranking(
             f"No held-out rating reaches --relevant {relevant:g}: the highest is {ratings.summary.high:g}."
         )
     indices, items = weights.indices(ratings), len(weights.items.ids)
-    judge = Judge(pairs.user, indices[1][pairs.item], options.top)
+    judge = Judge(pairs.user, indices[1][pairs.item], options.top, ranker.scorer)
     users = indices[0][judge.users]
-    found: dict[str, Any] = judge.means(ranker.recommend(users, options, ranker.barriers(options)), items)
+    found: dict[str, Any] = judge.means(ranker.lists_on_device(users, options, ranker.barriers(options)), items)
     if baselines:
         found["popularity"] = judge.means(ranker.most_popular(users, weights.items.counts, options), items)
         if weights.trend and weights.trend.timed:

@@ -63,8 +63,11 @@ class Model:
     `user_factors` and `user_biases` belongs to `user_ids[n]`, and likewise for items.
     """
 
-    def __init__(self, weights: Weights, config: dict[str, Any], history: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, weights: Weights, config: dict[str, Any], history: list[dict[str, Any]], backend: str = "cpu"
+    ) -> None:
         self._weights, self._config, self._history = weights, config, history
+        self._backend = backend  # where lists for many users are scored
         self._settings = Config.from_dict(config)
 
     def __repr__(self) -> str:
@@ -144,18 +147,18 @@ class Model:
             warn_if_worse_than_mean(metrics)
         return metrics
 
-    def _measure(self, store: Store, run: Run) -> Metrics:
+    def _measure(self, store: Store, run: Run, ranker: "Ranker | None" = None) -> Metrics:
         metrics = measure_errors(self._weights, store, self._settings)
         warn_of_overlap(self._weights, store)
         if run.metric(self._settings) != "ndcg":
             return metrics
-        return replace(metrics, **measure_ranking(self._ranker, store, Ranking(run.top), run.relevant))
+        return replace(metrics, **measure_ranking(ranker or self._ranker, store, Ranking(run.top), run.relevant))
 
     @functools.cached_property
     def _ranker(self) -> "Ranker":
         from mfrec.model.ranking import Ranker
 
-        return Ranker(self._weights, self._settings.objective)
+        return Ranker(self._weights, self._settings.objective, self._backend)
 
     def _named(self, batches: Iterable["Lists"]) -> list[Recommendations]:
         return [
@@ -319,7 +322,7 @@ class Model:
         """
         store = open_store(ratings, Reading(), need_for(self._settings.loss), self._settings.timed, solo=True)
         store = store.spelled_as(self._weights.ids)
-        return Model(fold_in(self._weights, self._settings, store), self._config, self._history)
+        return Model(fold_in(self._weights, self._settings, store), self._config, self._history, self._backend)
 
     @interruptible
     def export(self, path: PathLike, format: str, *, keep_ids: bool = False, include_seen: bool = False) -> None:
@@ -342,14 +345,19 @@ class Model:
 
 
 @interruptible
-def load(path: PathLike, *, mmap: bool = False, format: str = "mfrec") -> Model:
+def load(path: PathLike, *, mmap: bool = False, format: str = "mfrec", backend: str = "cpu") -> Model:
     """A model file, or with format="libmf" one of LIBMF's.
 
     With `mmap`, processes share one copy in memory. The file may then be replaced as `save` does, but not overwritten.
+    With backend="cuda", a GPU makes lists for many users, finds similar items, and measures lists.
     """
     if format not in ("mfrec", "libmf"):
         raise InputError(f"Unknown format {format!r}. {suggest(str(format), ('mfrec', 'libmf'))}")
-    model = Model(*(read_libmf(path) if format == "libmf" else read_model(path, mmap)))
+    if backend not in ("cpu", "cuda"):
+        raise InputError(f"Lists are scored with --backend cpu or --backend cuda, not with {backend!r:.60}.")
+    model = Model(*(read_libmf(path) if format == "libmf" else read_model(path, mmap)), backend)
+    if backend == "cuda":
+        importlib.import_module("mfrec.model.ranking").open_scorer(backend)  # a missing GPU is named now
     if len(model.user_biases) + len(model.item_biases) >= WORTH_A_KERNEL:
         importlib.import_module("mfrec.model.asking")  # and with it Numba, for which no first request should wait
     return model

@@ -9,9 +9,10 @@ import numpy as np
 from mfrec.config import Ranking
 from mfrec.errors import InputError, warn
 from mfrec.model.filters import ItemFilter, narrowed
-from mfrec.model.topn import Lists, best_by_offset, best_items
+from mfrec.model.topn import Lists, Queries, Scorer
 from mfrec.model.weights import Seen, Weights
 from mfrec.objectives.losses import Loss
+from mfrec.runtime.cuda.driver import require_torch
 
 POPULAR_POOL = 100  # an unknown user's list is drawn from at least this many of the most rated items
 
@@ -24,9 +25,18 @@ def _highest(values: np.ndarray, count: int) -> np.ndarray:
     return places[np.argsort(-values[places], kind="stable")[:count]]
 
 
+def open_scorer(backend: str) -> Scorer:
+    if backend != "cuda":
+        return Scorer()
+    require_torch()
+    from mfrec.model.topn_cuda import CudaScorer
+
+    return CudaScorer()
+
+
 class Ranker:
-    def __init__(self, weights: Weights, loss: Loss) -> None:
-        self.weights, self._loss = weights, loss
+    def __init__(self, weights: Weights, loss: Loss, backend: str = "cpu") -> None:
+        self.weights, self._loss, self.scorer = weights, loss, open_scorer(backend)
         self.factors = weights.items.factors.astype(np.float32, copy=False)
 
     @functools.cached_property
@@ -44,24 +54,25 @@ class Ranker:
                 "be left out."
             )
 
-    def _seen(self, users: np.ndarray, options: Ranking) -> Seen:
-        return (
-            self.weights.seen.of(users) if self.weights.seen and not options.include_seen else Seen.nothing(len(users))
-        )
+    def _seen(self, options: Ranking) -> Seen | None:
+        return None if options.include_seen else self.weights.seen
 
     def recommend(self, users: np.ndarray, options: Ranking, barriers: np.ndarray) -> Iterator[Lists]:
         """Lists with unclipped predictions as their scores. An unknown user gets the popular list."""
-        side, scale = self.weights.users, self.weights.scale
+        return map(self.scorer.on_host, self.lists_on_device(users, options, barriers))
+
+    def lists_on_device(self, users: np.ndarray, options: Ranking, barriers: np.ndarray) -> Iterator[Lists]:
+        """As `recommend`, in the scorer's own arrays."""
+        side, scale, arrays = self.weights.users, self.weights.scale, self.scorer.arrays
         self.warn_if_none_seen(options)
-
-        def queries(rows: slice) -> tuple[np.ndarray, Seen]:
-            vectors = side.factors.take(users[rows], 0, mode="clip").astype(np.float32) * np.float32(scale.unit)
-            return vectors, self._seen(users[rows], options)
-
-        cold = users == len(side.ids)
-        popular = self.popular(np.flatnonzero(barriers == 0), options.top) if cold.any() else None
-        for lists in best_items(queries, len(users), self.factors, self.weights.items.biases + barriers, options.top):
-            lists.scores[:] += side.biases.take(users[lists.rows], mode="clip")[:, None]
+        cold, popular = users == len(side.ids), None
+        if cold.any():
+            items, scores = self.popular(np.flatnonzero(barriers == 0), options.top)
+            popular = arrays.asarray(items, arrays.xp.int32), arrays.asarray(scores)
+        cold, biases = arrays.asarray(cold), arrays.asarray(side.biases.take(users, mode="clip"))
+        queries = Queries(side.factors, users, self._seen(options), scale.unit)
+        for lists in self.scorer.best(queries, self.factors, self.weights.items.biases + barriers, options.top):
+            lists.scores[:] += biases[lists.rows, None]
             if popular:
                 rows, size = cold[lists.rows], len(popular[0])
                 lists.items[rows], lists.scores[rows] = -1, -np.inf
@@ -80,11 +91,8 @@ class Ranker:
         return allowed[order], scores[order]
 
     def most_popular(self, users: np.ndarray, popularity: np.ndarray, options: Ranking) -> Iterator[Lists]:
-        """A baseline: the most popular items that each user has not seen."""
-        return self._by_offset(users, popularity.astype(np.float32), options)
-
-    def _by_offset(self, users: np.ndarray, offsets: np.ndarray, options: Ranking) -> Iterator[Lists]:
-        return best_by_offset(lambda rows: self._seen(users[rows], options), len(users), offsets, options.top)
+        """A baseline, in the scorer's own arrays: the most popular items that each user has not seen."""
+        return self.scorer.best_by_offset(users, self._seen(options), popularity.astype(np.float32), options.top)
 
     @functools.cached_property
     def _directions(self) -> np.ndarray:
@@ -94,8 +102,6 @@ class Ranker:
         """By the cosine of the factors, without the item itself."""
         if not self.factors.shape[1]:
             raise InputError("This model has no factors, so it cannot tell which items are similar.")
-
-        def queries(rows: slice) -> tuple[np.ndarray, Seen]:
-            return self._directions[items[rows]], Seen(np.arange(len(items[rows]) + 1), items[rows])
-
-        return best_items(queries, len(items), self._directions, barriers, options.top)
+        itself = Seen(np.arange(len(self.factors) + 1), np.arange(len(self.factors), dtype=np.int32))
+        lists = self.scorer.best(Queries(self._directions, items, itself), self._directions, barriers, options.top)
+        return map(self.scorer.on_host, lists)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mfrec.model.weights import Seen
+from mfrec.runtime.arrays import Array, Arrays
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.jit import kernel
 from mfrec.runtime.threads import cut, parallel, single_blas
@@ -14,7 +15,18 @@ ITEM_TILE = 1 << 14
 TILE = 1 << 21  # scores that one thread holds
 _STRIDE = 64  # one vectorised test skips this many scores if none of them can enter the list
 
-Array = np.ndarray
+
+class Queries(NamedTuple):
+    """Vectors to find the best items for."""
+
+    table: np.ndarray  # float32 or float16
+    rows: np.ndarray  # those that are asked for. One past the table has its last vector.
+    skipped: Seen | None  # the items to leave out, by the same rows
+    unit: float = 1.0  # multiplies the vectors
+
+    def part(self, part: slice) -> tuple[np.ndarray, Seen]:
+        rows = self.rows[part]
+        return self.table.take(rows, 0, mode="clip"), self.skipped.of(rows) if self.skipped else Seen.nothing(len(rows))
 
 
 class Lists(NamedTuple):
@@ -50,36 +62,46 @@ def _select(
                     best[row, place], items[row, place] = score, first + start + n
 
 
-def best_items(
-    queries: Callable[[slice], tuple[Array, Seen]], count: int, factors: Array, offsets: Array, top: int
-) -> Iterator[Lists]:
-    """For each of `count` queries, the `top` items by vector . factors + offset, in batches of bounded size.
+class Scorer:
+    """Scores many queries at once, on the CPU. Its subclass in topn_cuda.py does so on a GPU."""
 
-    `queries(rows)` gives float32 vectors and the items to leave out for each. An offset of -inf bars an item for all.
-    """
-    top = min(top, len(factors))
-    item_tiles = cut(len(factors), ITEM_TILE)
+    arrays = Arrays(1)  # the kind that its lists are made of
 
-    def tile(rows: slice) -> Lists:
-        vectors, skipped = queries(rows)
-        items, best = np.full((len(vectors), top), -1, np.int32), np.full((len(vectors), top), -np.inf, np.float32)
-        for part in item_tiles:
-            _select(vectors @ factors[part].T, part.start, offsets[part], *skipped, items, best)
-        return Lists(rows, items, best)
+    def best(self, queries: Queries, factors: Array, offsets: Array, top: int) -> Iterator[Lists]:
+        """The `top` items by vector . factors + offset, in batches of bounded size. An offset of -inf bars an item."""
+        top = min(top, len(factors))
+        item_tiles = cut(len(factors), ITEM_TILE)
 
-    tiles = cut(count, max(1, min(TILE // min(len(factors), ITEM_TILE), 50_000 // top)))
-    threads = cpu_count() if len(tiles) > 1 else 1
-    for turn in cut(len(tiles), 16 * threads):
-        with single_blas():
-            batch = parallel(tile, tiles[turn], threads)
-        items, scores = (np.concatenate([lists[n] for lists in batch]) for n in (1, 2))
-        yield Lists(slice(batch[0].rows.start, batch[-1].rows.stop), items, scores)
+        def tile(rows: slice) -> Lists:
+            vectors, skipped = queries.part(rows)
+            items, best = np.full((len(vectors), top), -1, np.int32), np.full((len(vectors), top), -np.inf, np.float32)
+            vectors = vectors.astype(np.float32, copy=False) * np.float32(queries.unit)
+            for part in item_tiles:
+                _select(vectors @ factors[part].T, part.start, offsets[part], *skipped, items, best)
+            return Lists(rows, items, best)
 
+        tiles = cut(len(queries.rows), max(1, min(TILE // min(len(factors), ITEM_TILE), 50_000 // top)))
+        threads = cpu_count() if len(tiles) > 1 else 1
+        for turn in cut(len(tiles), 16 * threads):
+            with single_blas():
+                batch = parallel(tile, tiles[turn], threads)
+            items, scores = (np.concatenate([lists[n] for lists in batch]) for n in (1, 2))
+            yield Lists(slice(batch[0].rows.start, batch[-1].rows.stop), items, scores)
 
-def best_by_offset(skipped: Callable[[slice], Seen], count: int, offsets: Array, top: int) -> Iterator[Lists]:
-    """As `best_items`, for lists that differ only in the items that they leave out."""
+    def best_by_offset(self, rows: Array, skipped: Seen | None, offsets: Array, top: int) -> Iterator[Lists]:
+        """For lists that differ only in the items that they leave out."""
+        queries = Queries(np.zeros((1, 2), np.float32), rows, skipped)
+        return self.best(queries, np.zeros((len(offsets), 2), np.float32), offsets, top)
 
-    def queries(rows: slice) -> tuple[Array, Seen]:
-        return np.zeros((rows.stop - rows.start, 2), np.float32), skipped(rows)
+    def hit_finder(self, relevant: Seen) -> Callable[[Lists], Array]:
+        """A function that gives 1.0 for each place in some lists whose item is among the query's relevant ones."""
 
-    return best_items(queries, count, np.zeros((len(offsets), 2), np.float32), offsets, top)
+        def hits(lists: Lists) -> Array:
+            (row, rank), found = np.nonzero(lists.items >= 0), np.zeros(lists.items.shape)
+            found[row, rank] = relevant.holds(row + lists.rows.start, lists.items[row, rank])
+            return found
+
+        return hits
+
+    def on_host(self, lists: Lists) -> Lists:
+        return Lists(lists.rows, *map(self.arrays.to_numpy, lists[1:]))

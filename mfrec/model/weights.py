@@ -19,6 +19,7 @@ from mfrec.model.signals import Strength, Trend, present, ticks_per_second
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.threads import cut, parallel
+from mfrec.runtime.tiled import Tiled
 
 if TYPE_CHECKING:
     from mfrec.model.profile import Profile
@@ -30,7 +31,7 @@ def chance_of(log_odds: Any) -> Any:
 
 class Side(NamedTuple):
     ids: IdMap
-    factors: np.ndarray  # float32 or float16 [rows, factors]
+    factors: np.ndarray  # float32 or float16 [rows, factors]. To be saved or to predict, they may be Tiled.
     biases: np.ndarray  # float32
     counts: np.ndarray  # int64: training ratings; none for a row that comes from its features alone
 
@@ -128,6 +129,14 @@ class Weights(NamedTuple):
     def ids(self) -> tuple[IdMap, IdMap]:
         return self.users.ids, self.items.ids
 
+    @property
+    def tiled(self) -> bool:
+        return isinstance(self.users.factors, Tiled)
+
+    def gathered(self) -> "Weights":
+        users, items = (side._replace(factors=np.asarray(side.factors)) for side in (self.users, self.items))
+        return self._replace(users=users, items=items)
+
     def indices(self, ratings: Store) -> tuple[np.ndarray, np.ndarray]:
         """Our index for each of these ratings' user indices, and item indices."""
         return self.users.ids.find(ratings.ids[0].names), self.items.ids.find(ratings.ids[1].names)
@@ -194,16 +203,20 @@ class Weights(NamedTuple):
         low, high = (own.clip(self.scale.low, self.scale.high) for own in (predictions - reach, predictions + reach))
         return {"prediction": predictions, "low": low, "high": high, "deviation": deviations}
 
+    def _dots(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
+        pairs: Any = (self.users.factors, user), (self.items.factors, item)
+        if self.tiled:
+            p, q = (table[rows.clip(max=len(table) - 1)] for table, rows in pairs)
+            return p.dots(q)
+        p, q = (table.take(rows, 0, mode="clip").astype(np.float32, copy=False) for table, rows in pairs)
+        return np.einsum("nk,nk->n", p, q)
+
     def predict(self, user: np.ndarray, item: np.ndarray, time: np.ndarray | None = None) -> np.ndarray:
         result = np.empty(len(user), np.float32)
 
         def tile(rows: slice) -> None:
             u, i = user[rows], item[rows]
-            p, q = (
-                side.factors.take(n, 0, mode="clip").astype(np.float32, copy=False)
-                for side, n in ((self.users, u), (self.items, i))
-            )
-            score = np.einsum("nk,nk->n", p, q) * self.known(u, i) * self.scale.unit + np.float64(self.scale.mean)
+            score = self._dots(u, i) * self.known(u, i) * self.scale.unit + np.float64(self.scale.mean)
             for side, n in ((self.users, u), (self.items, i)):
                 score += side.biases.take(n, mode="clip") * (n < len(side.ids))
             if self.timeline and time is not None:
@@ -211,6 +224,6 @@ class Weights(NamedTuple):
             score = score.clip(self.scale.low, self.scale.high)
             result[rows] = chance_of(score) if self.chances else score
 
-        tiles = cut(len(user), max(256, (1 << 18) // max(self.users.factors.shape[1], 1)))
-        parallel(tile, tiles, cpu_count() if len(tiles) > 1 else 1)
+        tiles = cut(len(user), 1 << 20 if self.tiled else max(256, (1 << 18) // max(self.users.factors.shape[1], 1)))
+        parallel(tile, tiles, cpu_count() if len(tiles) > 1 and not self.tiled else 1)
         return result

@@ -243,7 +243,6 @@ class Softmax(Ranking):
     settings = ("negatives",)
     needs = {
         "audience_factors": (False,),
-        "backend": ("cpu",),
         "precision": ("fp32", "fp16"),
         "optimizer": ("rowwise",),
         "order": ("users",),
@@ -283,7 +282,7 @@ class Confidence(Ranking):
     }
     settings = ("confidence", "damping", "half_life", "recency", "trend")
     ignores = ("lr", "reg_count", "biases", "standardize", "rescale", "order", "time")
-    needs = {"audience_factors": (False,), "backend": ("cpu",), "precision": ("fp32",), "optimizer": ("rowwise",)}
+    needs = {"audience_factors": (False,), "precision": ("fp32",), "optimizer": ("rowwise",)}
 
     def penalties(self, counts: Any, config: Any) -> Any:
         """A row's whole penalty grows as the root of its count, as do the singular values that chance alone gives.

@@ -5,6 +5,14 @@ from typing import Any
 
 STEP_DECAY = 0.006  # a row's step is divided by sqrt(1 + STEP_DECAY * its updates so far)
 USUAL_EPOCHS = 20
+BETAS = (0.9, 0.999)  # Adam's
+EPSILON = 1e-8  # added to Adam's v before its square root is taken
+# A step of Adam is a minibatch. With one rating a step, the moments of most rows would decay to nothing.
+STEPS_PER_EPOCH = 128
+
+
+def batch_size(ratings: int) -> int:
+    return max(1, -(-ratings // STEPS_PER_EPOCH))
 
 
 class Optimizer:
@@ -62,7 +70,7 @@ class Adam(Optimizer):
     purpose = "a step per factor"
     usual = {"lr": 0.01, "reg": 0.03, "reg_count": 2.8, "init_std": 0.01}
     moments = 2
-    needs = {"backend": ("cpu",), "precision": ("fp32", "fp16")}
+    needs = {"precision": ("fp32", "fp16")}
 
 
 OPTIMIZERS: dict[str, Optimizer] = {optimizer.name: optimizer for optimizer in (Rowwise(), Sgd(), Adam())}

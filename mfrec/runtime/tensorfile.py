@@ -16,9 +16,9 @@ from mfrec.config import Config, rule_of, with_present_names
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike, replacing
 from mfrec.runtime.host import cpu_count
+from mfrec.runtime.layout import mapped_tensors, tiled_tensor, write_tiled
 from mfrec.runtime.threads import parallel
-
-_DTYPES = {"U8": "u1", "I32": "<i4", "I64": "<i8", "F16": "<f2", "F32": "<f4", "F64": "<f8"}  # that a model has
+from mfrec.runtime.tiled import Tiled
 
 
 class _OtherKind(Exception):
@@ -38,19 +38,27 @@ class Format(NamedTuple):
     version: int
     checked_from: int  # the first version whose files all have a checksum
 
-    def write(self, path: PathLike, tensors: Mapping[str, np.ndarray], facts: Mapping[str, Any]) -> None:
+    def write(self, path: PathLike, tensors: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         header = {"format": f"mfrec {self.kind}", "version": str(self.version), "facts": json.dumps(facts)}
-        tensors = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
-        header["checksum"] = checksum(header, tensors)
+        tensors = {name: own if isinstance(own, Tiled) else np.ascontiguousarray(own) for name, own in tensors.items()}
         with replacing(path) as temporary:
+            if any(isinstance(own, Tiled) for own in tensors.values()):
+                return write_tiled(
+                    temporary, tensors, lambda sums: header | {"checksum": checksum(header, tensors, sums)}
+                )
             try:
-                save_file(tensors, temporary, header)
+                save_file(tensors, temporary, header | {"checksum": checksum(header, tensors)})
             except SafetensorError as error:
                 raise OSError(str(error)) from None
 
     @contextmanager
-    def read(self, path: PathLike, mapped: bool = False) -> Iterator[tuple[dict[str, np.ndarray], dict[str, Any]]]:
-        """Yield the tensors and the facts. A missing key or a bad value met in the block means a damaged file."""
+    def read(
+        self, path: PathLike, mapped: bool = False, tiled: tuple[str, ...] = ()
+    ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        """Yield the tensors and the facts. A missing key or a bad value met in the block means a damaged file.
+
+        A tensor whose name has one of the endings in `tiled` stays in the file.
+        """
         if not os.path.isfile(path):
             raise InputError(f"Cannot read {path}: there is no such file.")
         if os.access(path, os.R_OK) and not looks_like_tensors(path):
@@ -60,7 +68,9 @@ class Format(NamedTuple):
                 header = file.metadata() or {}
                 if "checksum" not in header:
                     self._check_kind(header)
-                tensors = _mapped(path) if mapped else {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                tensors: dict[str, Any] = mapped_tensors(path) if mapped else {}
+                for name in () if mapped else file.keys():
+                    tensors[name] = tiled_tensor(path, name) if name.endswith(tiled) else file.get_tensor(name)
             self._verify(header, tensors)
             yield tensors, json.loads(header["facts"])
         except _OtherKind as error:
@@ -93,34 +103,44 @@ class Format(NamedTuple):
             raise _Newer(f"format {header['version']}; this one reads {self.version}")
 
 
-def _mapped(path: PathLike) -> dict[str, np.ndarray]:
-    """The tensors as views of the file, whose pages all processes share. safetensors itself gives only copies."""
-    content = np.asarray(np.memmap(path, np.uint8, "c"))
-    start = 8 + int(content[:8].view("<u8")[0])
-    entries = {name: own for name, own in json.loads(content[8:start].tobytes()).items() if name != "__metadata__"}
-    return {
-        name: content[start:][slice(*own["data_offsets"])].view(_DTYPES[own["dtype"]]).reshape(own["shape"])
-        for name, own in entries.items()
-    }
+def checksum(header: Mapping[str, str], tensors: Mapping[str, Any], known: Mapping[str, int] | None = None) -> str:
+    """Of the format, the version, the facts, and each tensor's name, type, shape and bytes. It must never change.
 
+    `known` has the CRC-32 of some of the tensors.
+    """
 
-def checksum(header: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> str:
-    """Of the format, the version, the facts, and each tensor's name, type, shape and bytes. It must never change."""
+    def crc(name: str) -> int:
+        if known and name in known:
+            return known[name]
+        return own.crc() if isinstance(own := tensors[name], Tiled) else zlib.crc32(own.reshape(-1).view(np.uint8).data)
+
     names = sorted(tensors)
-    threads = cpu_count() if sum(array.nbytes for array in tensors.values()) > 1 << 22 else 1
-    sums = parallel(lambda name: zlib.crc32(tensors[name].reshape(-1).view(np.uint8).data), names, threads)
+    threads = cpu_count() if sum(own.nbytes for own in tensors.values() if isinstance(own, np.ndarray)) > 1 << 22 else 1
+    sums = parallel(crc, names, threads)
     parts = [[name, tensors[name].dtype.name, tensors[name].shape, own] for name, own in zip(names, sums, strict=True)]
     listing = json.dumps([*(header.get(key) for key in ("format", "version", "facts")), *parts])
     return f"{zlib.crc32(listing.encode()):08x}"
 
 
-def format_of(path: PathLike) -> str | None:
-    """What a safetensors file calls itself, such as "mfrec model". None if it cannot be opened as one."""
+def _metadata(path: PathLike) -> dict[str, str] | None:
     try:
         with safe_open(os.fspath(path), "numpy") as file:
-            return (file.metadata() or {}).get("format", "")
+            return file.metadata() or {}
     except (OSError, SafetensorError):
         return None
+
+
+def format_of(path: PathLike) -> str | None:
+    """What a safetensors file calls itself, such as "mfrec model". None if it cannot be opened as one."""
+    return None if (header := _metadata(path)) is None else header.get("format", "")
+
+
+def facts_of(path: PathLike) -> dict[str, Any]:
+    """Unverified, and empty if there are none."""
+    try:
+        return dict(json.loads((_metadata(path) or {})["facts"]))
+    except (KeyError, ValueError, TypeError):
+        return {}
 
 
 def looks_like_tensors(path: PathLike) -> bool:

@@ -11,7 +11,7 @@ from mfrec.training import quick
 from mfrec.training.trainer import Trainer, finished
 
 # With so many threads even this run has enough tasks to claim them in the compiled loop, as large runs do.
-_SHORT = {"epochs": 2, "holdout": 0.1, "threads": 64, "backend": "cpu", "workers": None, "address": None}
+_SHORT = {"epochs": 2, "holdout": 0.1, "threads": 64, "backend": "cpu", "workers": None, "address": None, "gpus": False}
 
 
 def warm_up(settings: dict[str, Any]) -> Iterator[str]:

@@ -7,9 +7,9 @@ weights for them, and so the model stays a plain dot product.
 
 import numpy as np
 
-from mfrec.backends.arrays import Array, Arrays
 from mfrec.backends.base import Backend, Job
 from mfrec.config import AUDIENCE_FACTORS
+from mfrec.runtime.arrays import Array, Arrays
 from mfrec.runtime.threads import single_blas
 
 STRENGTH = 0.75  # root mean square of an item's norm, over all ratings

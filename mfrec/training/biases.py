@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mfrec.backends.arrays import Array, Arrays
 from mfrec.backends.base import Backend, Job, State
+from mfrec.runtime.arrays import Array, Arrays
 
 BIAS_DAMPING = 4  # a row's prior weighs as much as this many ratings
 

@@ -12,6 +12,7 @@ from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike, check_writable
 from mfrec.runtime.floats import all_finite
 from mfrec.runtime.tensorfile import Format, expect, format_of, stored_config
+from mfrec.runtime.tiled import is_finite
 
 CHECKPOINT = Format("checkpoint", 3, checked_from=2)
 # The name in the file of each field of Rows.
@@ -52,8 +53,9 @@ class Checkpoint(NamedTuple):
         CHECKPOINT.write(path, tensors, settings | {"data": self.data, "history": self.history})
 
     @classmethod
-    def load(cls, path: PathLike) -> "Checkpoint":
-        with CHECKPOINT.read(path) as (tensors, facts):
+    def load(cls, path: PathLike, tiled: bool = False) -> "Checkpoint":
+        """If `tiled`, the large tables stay in the file, for workers to read."""
+        with CHECKPOINT.read(path, tiled=(".factors", ".moments") * tiled) as (tensors, facts):
             names = {key.partition(".")[0] for key in tensors} - {"policy", "chain"} | {"last"}
             states = {name: (_rows(tensors, f"{name}.users."), _rows(tensors, f"{name}.items.")) for name in names}
             policy, chain = (
@@ -100,5 +102,5 @@ def _rows(tensors: dict[str, np.ndarray], prefix: str) -> Rows:
     expect(
         all(getattr(rows, part).shape == rows.factors.shape[:1] for part in ("in_fp32", *(ROW.names or ()))), "tables"
     )
-    expect(all(all_finite(part) for part in rows if part.size and part.dtype.kind == "f"), "values")
+    expect(all(is_finite(part) for part in rows if part.size and part.dtype.kind == "f"), "values")
     return rows

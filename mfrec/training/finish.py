@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mfrec.backends.base import Rows, State
+from mfrec.backends.base import Rows, State, gathered
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.store import Store
 from mfrec.data.hold.tally import append_by_user
@@ -16,16 +16,21 @@ from mfrec.model.signals import TILE, Trend, half_life_in_ticks, half_life_of_ne
 from mfrec.model.weights import Seen, Side, Spread, Weights
 from mfrec.objectives.fitting import with_recent_taste
 from mfrec.runtime.threads import beside, cut
+from mfrec.runtime.tiled import Tiled
 from mfrec.training.loop import Loop
 from mfrec.training.signals import Signals
 
 
 def to_weights(export: Callable[[], State], loop: Loop, keep_seen: bool, trend: Trend | None = None) -> Weights:
-    """Rows without ratings are left out: to a model they are unknown. `export` gives a state that may be used up."""
+    """Rows without ratings are left out: to a model they are unknown. `export` gives a state that may be used up.
+
+    Factors that are on a cluster stay there, except for lists and features, which work on whole tables.
+    """
     job, signals, config = loop.job, loop.signals, loop.config
     # Listing the seen items takes one thread, so it runs beside the export.
     listing = beside(lambda: _seen(job.ratings, signals) if keep_seen else None, config.threads)
     state, seen = export(), listing()
+    state = gathered(state) if signals or any(loop.features) else state
     if signals:
         trend = signals.trend(config.half_life)
         state[1].bias[:] = trend.biases(config.trend or 0)
@@ -73,12 +78,15 @@ def usual_trend(ratings: Store) -> Trend | None:
 
 
 def _side(rows: Rows, ids: IdMap, counts: np.ndarray, unit: float) -> Side:
-    kept = np.flatnonzero(counts)
+    kept, factors = np.flatnonzero(counts), rows.factors
     if len(kept) < len(ids):
         ids = ids.take(kept)
-        for part in cut(len(kept), 1 << 14):  # in place: a copy would raise the peak of memory
-            rows.factors[part] = rows.factors[kept[part]]
-    return Side(ids, rows.factors[: len(kept)], rows.bias[kept] * np.float32(unit), counts[kept])
+        if isinstance(factors, Tiled):
+            factors = factors[kept]
+        else:
+            for part in cut(len(kept), 1 << 14):  # in place: a copy would raise the peak of memory
+                factors[part] = factors[kept[part]]
+    return Side(ids, factors[: len(kept)], rows.bias[kept] * np.float32(unit), counts[kept])
 
 
 def _disk_array(length: int, dtype: DTypeLike) -> np.ndarray:

@@ -6,7 +6,7 @@ from mfrec.data.hold.coo import Coo
 from mfrec.data.hold.record import Columns
 from mfrec.model.metrics import Judge
 from mfrec.model.signals import USUAL_NEWEST_SHARE, Trend, half_life_of_newest
-from mfrec.model.topn import best_by_offset
+from mfrec.model.topn import Scorer
 from mfrec.model.weights import Seen
 
 # A half-life is tried as the time in which a newest share of the events took place. The first wins a tie.
@@ -19,11 +19,11 @@ MOST_USERS = 1000
 def _ndcg_by_share(past: Columns, future: Columns, shape: tuple[int, int], top: int, seed: int) -> np.ndarray:
     users = np.random.default_rng([seed, 11]).permutation(np.unique(future.user))[:MOST_USERS]
     future, theirs = future[np.isin(future.user, users)], past.only(())[np.isin(past.user, users)]
-    judge, seen = Judge(future.user, future.item, top), Seen.from_pairs(theirs.user, theirs.item, shape[0])
+    judge, seen = Judge(future.user, future.item, top, Scorer()), Seen.from_pairs(theirs.user, theirs.item, shape[0])
     scores = []
     for share in NEWEST_SHARES:
         popularity = Trend.of(past, 1.0, shape[1], half_life_of_newest(past.time, share)).popularity
-        lists = best_by_offset(lambda rows: seen.of(judge.users[rows]), len(judge.users), popularity, top)
+        lists = Scorer().best_by_offset(judge.users, seen, popularity, top)
         scores.append(judge.means(lists, shape[1])["ndcg"])
     return np.array(scores)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from mfrec.backends import open_backend
-from mfrec.backends.base import Backend, Epoch, Job, Outcome, Sampler, State, on_host
+from mfrec.backends.base import Backend, Epoch, Job, Outcome, Sampler, State, gathered, on_host
 from mfrec.config import Config
 from mfrec.data.hold.coo import Coo, in_memory
 from mfrec.data.hold.store import Store
@@ -18,6 +18,7 @@ from mfrec.errors import DivergenceError
 from mfrec.objectives.scale import Scale
 from mfrec.precision.policies import policy_for
 from mfrec.runtime.threads import single_blas
+from mfrec.runtime.tiled import Tiled
 from mfrec.training.clock import Clock, working_time
 from mfrec.training.initial import initial_state
 from mfrec.training.likes import as_targets
@@ -81,9 +82,13 @@ class Loop:
             self.backend.close()
             raise
 
-    def go_on_from(self, history: list[Record], policy: dict[str, np.ndarray], best: State | None) -> None:
+    def go_on_from(self, history: list[Record], policy: dict[str, np.ndarray], states: dict[str, State]) -> None:
         """Take over the progress of an earlier run, whose last state the backend has been given."""
-        self.policy.memory, self.best = policy, best
+        self.policy.memory, self.best = policy, states.get("best")
+        if self.best and isinstance(self.best[0].factors, Tiled):  # it is in the checkpoint, which will be replaced
+            self.backend.load(self.best)
+            self.best = self._snapshot()
+            self.backend.load(states["last"])
         for record in history:
             self._take_in(record)
 
@@ -113,11 +118,11 @@ class Loop:
         return -record["validation_ndcg"] if "validation_ndcg" in record else record["validation_rmse"]
 
     def kept_state(self) -> State:
-        """A copy in NumPy arrays, which the caller may use up."""
-        return self.export() if self.best is None else copy.deepcopy(on_host(self.best, self.backend.arrays))
+        """As `last_state`, but with patience the best one."""
+        return self.last_state() if self.best is None else copy.deepcopy(on_host(self.best, self.backend.arrays))
 
     def checkpoint_states(self) -> dict[str, State]:
-        return {"last": self.export()} | ({"best": on_host(self.best, self.backend.arrays)} if self.best else {})
+        return {"last": self.last_state()} | ({"best": on_host(self.best, self.backend.arrays)} if self.best else {})
 
     def _run_epoch(self, number: int) -> Record:
         policy, backend = self.policy, self.backend
@@ -179,9 +184,13 @@ class Loop:
         self._check(finite, self.epochs_done)
         return state
 
-    def export(self) -> State:
-        """A copy of the backend's state, in NumPy arrays."""
+    def last_state(self) -> State:
+        """A copy, which the caller may use up. It is in NumPy arrays, except that a cluster keeps the factors."""
         return on_host(self._snapshot(), self.backend.arrays)
+
+    def export(self) -> State:
+        """A copy that is all in NumPy arrays."""
+        return gathered(self.last_state())
 
 
 def _in_indices_of(train: Store, other: Store) -> Store:

@@ -13,7 +13,8 @@ _PER_ROW = 120  # bytes of ids, counts, bands and state
 def estimate(ratings: int, rows: int, config: Config) -> float:
     """Peak bytes for `ratings` in memory. Tables exist twice while they are loaded into a backend or read back."""
     per_factor = (2 if config.precision == "fp16" else 4) + 4 * config.step_rule.moments
-    copies = 2 + bool(config.patience)
+    on_cluster = config.address and config.objective.predicts_ratings
+    copies = 0 if on_cluster else 2 + bool(config.patience)
     per_rating = 12 + 12 + 4 * config.keep_seen  # COO, blocks, seen items
     per_rating += 60 * (config.goal == "lists")  # times and confidences, the events by item too, and sorting by time
     per_rating += 70 * (config.solver == "gibbs")  # each side's lists, with their residuals

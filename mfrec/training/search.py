@@ -17,7 +17,7 @@ from mfrec.data.hold.coo import Coo
 from mfrec.errors import InputError, warn
 from mfrec.model.metrics import Judge
 from mfrec.model.signals import half_life_of_newest
-from mfrec.model.topn import best_items
+from mfrec.model.topn import Queries, Scorer
 from mfrec.model.weights import Seen
 from mfrec.objectives.fitting import with_recent_taste
 from mfrec.training.clock import Clock
@@ -64,8 +64,8 @@ class _Slice:
         pairs = held.columns if run.relevant is None else held.columns[held.value >= np.float32(run.relevant)]
         users = np.random.default_rng([config.seed, 10]).permutation(np.unique(pairs.user))[:MOST_USERS]
         pairs, self._top = pairs[np.isin(pairs.user, users)], run.top or TOP
-        self.judge = Judge(pairs.user, pairs.item, self._top)
-        self._seen = Seen.from_pairs(self.train.user, self.train.item, len(sample.ids[0]))
+        self.judge = Judge(pairs.user, pairs.item, self._top, Scorer())
+        self._seen = Seen.from_pairs(self.train.user, self.train.item, len(sample.ids[0])).of(self.judge.users)
         self._barriers = np.where(np.append(self.train.summary.counts[1], 0) > 0, np.float32(0), np.float32(-np.inf))
         # Most trials change only how the signals are mixed, and so share a fit.
         self._fit = functools.lru_cache(2)(self._fit)  # type: ignore[method-assign]
@@ -86,13 +86,12 @@ class _Slice:
     def scores(self, config: Config) -> np.ndarray:
         """The NDCG of each user."""
         unmixed: dict[str, Any] = dict.fromkeys(("half_life", "recency", "trend", "patience"))
-        plain = replace(config, epochs=min(config.epochs, EPOCHS), **unmixed)
+        # The sample is small, and so every backend gets the same settings.
+        here: dict[str, Any] = {"backend": "cpu", "workers": None, "address": None, "gpus": False}
+        plain = replace(config, epochs=min(config.epochs, EPOCHS), **unmixed, **here)
         (_, lasting, items), (trend, recent) = self._fit(plain), self._mix(plain, config.half_life)
-        vectors, users = with_recent_taste(lasting, recent, config.recency), self.judge.users
-        offsets = trend.biases(config.trend) + self._barriers
-        batches = best_items(
-            lambda rows: (vectors[rows], self._seen.of(users[rows])), len(users), items, offsets, self._top
-        )
+        queries = Queries(with_recent_taste(lasting, recent, config.recency), np.arange(len(lasting)), self._seen)
+        batches = Scorer().best(queries, items, trend.biases(config.trend) + self._barriers, self._top)
         return np.concatenate([self.judge.scores(lists)[0] for lists in batches])
 
 

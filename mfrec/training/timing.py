@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from mfrec.backends.arrays import Arrays
 from mfrec.backends.cpu.effects import Effects
 from mfrec.config import Config
 from mfrec.data.hold.coo import in_memory
@@ -14,6 +13,7 @@ from mfrec.data.hold.timeline import Periods, Timeline
 from mfrec.data.hold.weighting import uses_weights
 from mfrec.errors import InputError
 from mfrec.model.signals import present, ticks_per_second
+from mfrec.runtime.arrays import Arrays
 
 f32 = np.float32
 SWEEPS, BURN_IN = 30, 10

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mfrec.backends import check_runnable
 from mfrec.config import Config, Ranking, Reading, Run, sort_settings
@@ -26,8 +26,10 @@ from mfrec.model.metrics import (
     rmse_of_mean,
     warn_if_worse_than_mean,
 )
-from mfrec.model.model import Model
-from mfrec.runtime.host import cpu_count, using_threads
+from mfrec.model.model import Model, weights_of
+from mfrec.model.weights import Weights
+from mfrec.runtime.files import PathLike
+from mfrec.runtime.host import check_memory, cpu_count, using_threads
 from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.yamlfile import over_config
 from mfrec.training.biases import biases_alone
@@ -40,6 +42,9 @@ from mfrec.training.loop import Loop, Record, Start
 from mfrec.training.memory import check_fits
 from mfrec.training.pilot import resolve_for
 from mfrec.training.quick import quick_settings
+
+if TYPE_CHECKING:
+    from mfrec.model.ranking import Ranker
 
 PATIENCE_SHARE = 0.05  # of the training ratings, for patience without a validation file
 
@@ -142,13 +147,13 @@ class Trainer:
 
     def _resume(self, asked: Config) -> Loop:
         path = self._run.checkpoint
-        saved = Checkpoint.load(path)
+        saved = Checkpoint.load(path, asked.backend == "ray")
         if self._train is not self._untamed and saved.data.get("train") == self._untamed.fingerprint:
             self._train = self._untamed  # the first release trained on wild values as they were
         config = saved.resumed_config(path, asked, self._fingerprints)
         loop = self._open_loop(config, functools.partial(saved.state_for, path))
         saved.restore_chain(path, loop.sampler)
-        loop.go_on_from(saved.history, saved.policy, saved.states.get("best"))
+        loop.go_on_from(saved.history, saved.policy, saved.states)
         return loop
 
     def _open_loop(self, config: Config, start: Start) -> Loop:
@@ -165,7 +170,7 @@ class Trainer:
         return bool(asked.objective.log_odds or asked.timed or not asked.by_sgd or any(self._features))
 
     def _held_out_errors(self, loop: Loop) -> Record:
-        weights, record = to_weights(loop.export, loop, keep_seen=False), Record()
+        weights, record = to_weights(loop.last_state, loop, keep_seen=False), Record()
         for name, store in self._held.items():
             errors = prediction_errors(weights, store, loop.config)
             record |= {f"{name}_{key}": errors[key] for key in ("rmse", "log_loss") if key in errors}
@@ -177,9 +182,7 @@ class Trainer:
         return self._run.metric(self._asked) == "ndcg"
 
     def _validation_ndcg(self, loop: Loop) -> Record:
-        from mfrec.model.ranking import Ranker
-
-        ranker = Ranker(to_weights(loop.export, loop, keep_seen=True), loop.config.objective)
+        ranker = _ranker(to_weights(loop.export, loop, keep_seen=True), loop)
         options, relevant = Ranking(self._run.top), self._run.relevant
         found = measure_ranking(ranker, self._held["validation"], options, relevant, baselines=False)
         return {"validation_ndcg": found["ndcg"]}
@@ -245,25 +248,40 @@ class Trainer:
             saved.save(self._run.checkpoint)
         return copy.deepcopy(record)
 
-    @interruptible
-    def model(self) -> Model:
-        """The model as it stands; with patience, as it stood after the best epoch."""
+    def _model_in_place(self) -> Model:
+        """Its factors may still be on a cluster, where they can be saved and predict."""
         if self._model is None:
             self._check_ready()
             loop = self._loop
             trend = usual_trend(self._train) if self._ranks and not loop.signals else None
-            self._model = Model(
-                to_weights(loop.kept_state, loop, loop.config.keep_seen, trend), self.config, self.history
-            )
+            weights = to_weights(loop.kept_state, loop, loop.config.keep_seen, trend)
+            self._model = Model(weights, self.config, self.history)
         return self._model
+
+    @interruptible
+    def model(self) -> Model:
+        """The model as it stands; with patience, as it stood after the best epoch."""
+        if (weights := weights_of(model := self._model_in_place())).tiled:
+            check_memory(
+                weights.users.factors.nbytes + weights.items.factors.nbytes, "Trainer.save writes it from the cluster."
+            )
+            model = self._model = Model(weights.gathered(), model.config, model.history)
+        return model
+
+    @interruptible
+    def save(self, path: PathLike) -> None:
+        """As `model().save(path)`. On Ray the workers write the factors, so this process need not hold them."""
+        (self.model() if self._status is _Status.CLOSED else self._model_in_place()).save(path)
 
     @interruptible
     def report(self) -> dict[str, Any]:
         """The object that `mfrec train --json` prints, for the model as it stands."""
-        loop, model = self._loop, self.model()
+        loop = self._loop
+        model = self.model() if self._ranks or self._status is _Status.CLOSED else self._model_in_place()
         with self._clock.phase("evaluate"), using_threads(self._threads):
             test = self._held.get("test")
-            metrics = Metrics() if test is None else model._measure(test, self._run)
+            ranker = _ranker(weights_of(model), loop) if self._ranks and test is not None else None
+            metrics = Metrics() if test is None else model._measure(test, self._run, ranker)
             metrics = replace(metrics, baselines=self._baselines or metrics.baselines)
         warn_if_worse_than_mean(metrics)
         training = sum(record["seconds"] for record in loop.history)
@@ -280,6 +298,13 @@ class Trainer:
             "config": self.config,
             "history": self.history,
         }
+
+
+def _ranker(weights: Weights, loop: Loop) -> "Ranker":
+    """A run on a GPU measures its lists there."""
+    from mfrec.model.ranking import Ranker
+
+    return Ranker(weights, loop.config.objective, loop.backend.name)
 
 
 class Overview(NamedTuple):

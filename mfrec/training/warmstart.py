@@ -45,7 +45,7 @@ class WarmStart:
             "backend": "cpu",
             "solver": "sgd",
             "time": False,  # an addition has its ratings at the latest time
-            **dict.fromkeys(("rounding", "patience", "workers", "address")),
+            **dict.fromkeys(("rounding", "patience", "workers", "address", "gpus")),
         }
         self.config = Config(**vars(config) | own | settings).resolved()
 

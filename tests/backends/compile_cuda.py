@@ -1,6 +1,6 @@
-"""Compile every variant of the CUDA kernel with no GPU, and print what the compiler made of it as JSON lines.
+"""Compile every variant of the CUDA kernels with no GPU, and print what the compiler made of it as JSON lines.
 
-Run as a script, in a process without TRITON_INTERPRET: python tests/backends/compile_cuda.py 90
+Run as a script, in a process without TRITON_INTERPRET: python tests/backends/compile_cuda.py 90 [all]
 
 The backend itself runs on CPU tensors, and each of its launches becomes a compilation for the given card. So what is
 compiled is what Triton would make of the real arguments.
@@ -19,13 +19,23 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import mfrec
-from mfrec.backends.cuda import device, kernel
+from mfrec.backends.cuda import adam, als, sgd, softmax
+from mfrec.objectives.losses import LOSSES
+from mfrec.runtime.cuda import device
 
-PRECISIONS = [("fp32", "nearest"), *((p, r) for p in ("fp16", "mascot") for r in ("nearest", "stochastic"))]
-MODELS = [{}, {"audience_factors": False}, {"optimizer": "sgd", "biases": False, "reg_count": 0}]
-VARIANTS = [{"factors": 128, "precision": p, "rounding": r, **model} for p, r in PRECISIONS for model in MODELS]
+HALF = {"precision": "fp16", "rounding": "stochastic"}
+OTHER_KERNELS = [{"optimizer": "adam"}, {"loss": "softmax"}, {"goal": "lists", "reg": 1}]
+# For every card: each kernel in each storage, and the SGD kernel with all that it can be asked for.
+VARIANTS = [{}, HALF, HALF | {"precision": "mascot"}, *OTHER_KERNELS, *(own | HALF for own in OTHER_KERNELS[:2])]
+VARIANTS += [{"loss": "logistic", "likes_from": 2, "weights": [1, 2, 3], "l1": 0.1, "nonnegative": True}]
+# For the oldest card and the H100, the rest too.
+MORE = [{"loss": name, "likes_from": 2} for name, loss in LOSSES.items() if loss.pointwise and name != "squared"]
+MORE += [{"precision": p, "rounding": "nearest"} for p in ("fp16", "mascot")]
+MORE += [{"precision": p, "optimizer": "sgd", "biases": False, "reg_count": 0} for p in ("fp32", "fp16", "mascot")]
 # Each number of lanes, full and part empty, in the variant that needs the most registers.
-VARIANTS += [{"factors": k, "precision": "mascot", "rounding": "stochastic"} for k in (7, 32, 64, 100, 200, 512, 1024)]
+MORE += [HALF | {"factors": k, "precision": "mascot"} for k in (7, 32, 64, 100, 200, 512, 1024)]
+MORE += [own | {"factors": k} for own in OTHER_KERNELS for k in (7, 1024)]
+MORE += [{"loss": "softmax", "negatives": count} for count in (1, 4096)]
 
 
 def usage_of(compiled):
@@ -34,22 +44,35 @@ def usage_of(compiled):
         tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
         usage = subprocess.run([tool, "-res-usage", cubin.name], capture_output=True, text=True, check=True).stdout
     found = {name.lower(): int(size) for name, size in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
-    return {**found, "vector_loads": len(re.findall(r"ld\.global\.cg\.v[24]", compiled.asm["ptx"]))}
+    vector_loads = len(re.findall(r"ld\.global(\.cg)?\.v[24]", compiled.asm["ptx"]))
+    return {**found, "vector_loads": vector_loads, "kernel": compiled.name, "shared": compiled.metadata.shared}
 
 
-def main(capability):
-    target, sweep, compiled = GPUTarget("cuda", capability, 32), kernel.sweep, set()
+class Compiling:
+    """In place of a kernel."""
+
+    def __init__(self, kernel, compiled):
+        self.launch = lambda *arguments, **given: compiled.add(kernel.warmup(*arguments, grid=(1,), **given))
+
+    def __getitem__(self, grid):
+        return self.launch
+
+
+def main(capability, variants):
+    target, compiled = GPUTarget("cuda", capability, 32), set()
     answers = {"get_current_device": 0, "get_current_stream": 0, "get_current_target": target}
     triton.runtime.driver.set_active(SimpleNamespace(**{name: lambda *_, a=a: a for name, a in answers.items()}))
     device.find_device = lambda: torch.device("cpu")
-    kernel.sweep = {(1,): lambda **given: compiled.add(sweep.warmup(grid=(1,), **given))}
-    kernel.probe.warmup(torch.zeros(1, dtype=torch.int32), grid=(1,), **kernel.OPTIONS)
-    ratings = mfrec.Ratings.from_arrays([1, 1, 2], [1, 2, 2], [1, 2, 3])
-    for variant in VARIANTS:
+    for module, name in ((sgd, "sweep"), (adam, "sweep"), (softmax, "sweep"), (als, "fit_rows")):
+        setattr(module, name, Compiling(getattr(module, name), compiled))
+    device.probe.warmup(torch.zeros(1, dtype=torch.int32), grid=(1,))
+    for variant in variants:
         compiled.clear()
-        mfrec.train(ratings, backend="cuda", epochs=3, first_check=1, **variant)
-        print(json.dumps({**variant, "compilations": len(compiled), **usage_of(compiled.pop())}), flush=True)
+        settings = {"factors": 128, "epochs": 3, "first_check": 1} | variant
+        ratings = mfrec.Ratings.from_arrays([1, 1, 2], [1, 2, 2], [1, 2, 3], weights=settings.pop("weights", None))
+        mfrec.train(ratings, backend="cuda", **settings)
+        print(json.dumps({**settings, "compilations": len(compiled), **usage_of(compiled.pop())}), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), VARIANTS + MORE * ("all" in sys.argv))

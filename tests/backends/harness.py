@@ -1,20 +1,20 @@
-"""Loops on each backend, and the order in which a backend visits its ratings."""
+"""Loops on each backend, and epochs whose visits are known."""
 
-import math
-import sys
-import time
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import mfrec
-from mfrec.backends.base import on_host
+from mfrec.backends.base import gathered, on_host
 from mfrec.config import Config
 from mfrec.training.clock import Clock
 from mfrec.training.loop import Loop
+from tests.backends import spies
+from tests.helpers import ONE_CLUSTER
+
+BACKENDS = ["cpu", "cuda", *(pytest.param(name, marks=ONE_CLUSTER) for name in ("ray", "ray-gpus"))]
 
 
 def random_ratings(users, items, count, seed=0):
@@ -30,7 +30,7 @@ def disjoint_ratings(count):
 
 
 def exported(backend):
-    return on_host(backend.export(), backend.arrays)
+    return gathered(on_host(backend.export(), backend.arrays))
 
 
 @contextmanager
@@ -43,84 +43,43 @@ def streaming(piece, resident=0):
         yield
 
 
+def on(name):
+    """The settings that choose one of BACKENDS."""
+    for module in ["torch", "triton"] * (name in ("cuda", "ray-gpus")) + ["ray"] * name.startswith("ray"):
+        pytest.importorskip(module)
+    if name == "ray-gpus":
+        from mfrec.runtime.cuda.device import card_count
+
+        return {"backend": "ray", "gpus": True, "workers": min(2, card_count())}
+    return {"backend": name}
+
+
 @contextmanager
 def open_loop(backend, ratings, **settings):
-    for module in {"cuda": ["torch", "triton"], "ray": ["ray"]}.get(backend, []):
-        pytest.importorskip(module)
-    config = Config(**{"factors": 7, "init_std": 0.1, "reg": 0.05, "threads": 1, **settings})
-    loop = Loop(ratings, replace(config, backend=backend).resolved(), {"test": ratings}, Clock())
+    config = Config(**{"factors": 7, "init_std": 0.1, "reg": 0.05, "threads": 1, **on(backend), **settings})
+    loop = Loop(ratings, config.resolved(), {"test": ratings}, Clock())
     try:
         yield loop
     finally:
         loop.backend.close()
 
 
-def spy_on(engine, calls):
-    """From now on, log each call of the engine's training kernel as (when, its visits for the reference)."""
-    current = {}
-
-    def sweep(users, items, *rest):
-        current["bands"] = users, items
-        return type(engine).sweep(engine, users, items, *rest)
-
-    def spying(epoch):
-        def spy(ratings, users, items, step, *rest):
-            a, b = (
-                next(n for n, band in own.items() if band is given)
-                for own, given in zip(current["bands"], (users, items), strict=True)
-            )
-            user, item = engine.blocks.sides[0][a][ratings["user"]], engine.blocks.sides[1][b][ratings["item"]]
-            held = [n + 2 < len(user) and user[n + 2] == user[n] != user[n + 1] for n in range(len(user))]
-            visits = [(user[n], item[n], value, step.sample, not held[n]) for n, value in enumerate(ratings["value"])]
-            calls.append((time.monotonic_ns(), visits))
-            return type(engine)._kernel(engine, epoch)(ratings, users, items, step, *rest)
-
-        return spy
-
-    engine.sweep, engine._kernel = sweep, spying
+def run_epoch(backend, epoch):
+    """Returns its outcome, and its visits for the reference."""
+    if backend.name == "ray":
+        return _run_on_ray(backend, epoch)
+    with spies.watching(backend) as calls:
+        return backend.run_epoch(epoch), spies.in_order(calls)
 
 
-def in_order(calls):
-    return [visit for _, visits in sorted(calls, key=lambda call: call[0]) for visit in visits]
-
-
-def run_cpu(backend, epoch):
-    """Run an epoch. Returns its outcome, and its visits for the reference."""
-    spy_on(backend.engine, calls := [])
-    return backend.run_epoch(epoch), in_order(calls)
-
-
-def run_ray(backend, epoch):
+def _run_on_ray(backend, epoch):
     """The workers share this machine's clock. Calls that overlap in time share no row, so either may come first."""
     import ray
 
     def on_workers(work):
-        return ray.get([worker.__ray_call__.remote(work) for worker in backend.workers])
+        return ray.get([worker.__ray_call__.remote(work) for worker in backend.crew.workers])
 
-    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # the workers cannot import the tests
-    on_workers(lambda worker: spy_on(worker.engine, vars(worker).setdefault("calls", [])))
+    ray.cloudpickle.register_pickle_by_value(spies)  # the workers cannot import the tests
+    on_workers(spies.begin_on_worker)
     outcome = backend.run_epoch(epoch)
-    return outcome, in_order(call for calls in on_workers(lambda worker: vars(worker).pop("calls")) for call in calls)
-
-
-def run_cuda(backend, epoch):
-    """With one program and short chunks. The visits are read off the arguments of each launch."""
-    from mfrec.backends.cuda import kernel
-
-    backend.chunk, backend.in_flight = 16, lambda _: 1
-    plain = 16 - math.ceil(16 * backend.job.config.sample_share * epoch.sample)
-    visits, sweep = [], kernel.sweep
-
-    def spy(**given):
-        user, item, value = (column.cpu().numpy() for column in given["ratings"])
-        for first in given["order"].cpu().numpy()[: given["chunks"]] * 16 - given["shift"]:
-            stop = min(first + 16, len(user))
-            for n in range(max(first, 0), stop):
-                visits.append((user[n], item[n], value[n], n - first >= plain, n + 1 == stop or user[n + 1] != user[n]))
-        return sweep[(1,)](**given)
-
-    with mock.patch.object(kernel, "sweep", {(1,): spy}):
-        return backend.run_epoch(epoch), visits
-
-
-RUNNERS = {"cpu": run_cpu, "cuda": run_cuda, "ray": run_ray}
+    return outcome, spies.in_order(call for calls in on_workers(spies.end_on_worker) for call in calls)

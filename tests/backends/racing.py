@@ -11,9 +11,11 @@ import numba
 import numpy as np
 import torch
 
-from mfrec.backends.cuda import device, kernel
+from mfrec.backends.cuda import sgd
+from mfrec.backends.cuda.rows import COLUMNS
+from mfrec.runtime.cuda import device
 
-BIAS, PRIOR, LR, SHRINK, BIAS_DECAY = map(kernel.COLUMNS.index, ("bias", "prior", "lr", "shrink", "bias_decay"))
+BIAS, PRIOR, LR, SHRINK, BIAS_DECAY = map(COLUMNS.index, ("bias", "prior", "lr", "shrink", "bias_decay"))
 
 
 @numba.njit(fastmath={"reassoc", "contract"})
@@ -85,7 +87,7 @@ class _Sweep:
 def simulated_gpu(programs):
     """Within this, --backend cuda trains as on a card that runs this many programs at once."""
     with (
-        mock.patch.object(kernel, "sweep", _Sweep()),
+        mock.patch.object(sgd, "sweep", _Sweep()),
         mock.patch.object(device, "find_device", lambda: torch.device("cpu")),
         mock.patch.object(device, "resident_programs", lambda *_: programs),
     ):

@@ -1,11 +1,13 @@
+import operator
+
 import numpy as np
 import pytest
 
 import mfrec
 from mfrec.backends.base import Epoch
-from mfrec.backends.cpu import adam
 from mfrec.config import AUDIENCE_FACTORS
-from tests.backends.harness import open_loop, random_ratings, run_cpu
+from mfrec.objectives import optimizers as adam
+from tests.backends.harness import open_loop, random_ratings, run_epoch
 
 B1, B2 = adam.BETAS
 
@@ -20,7 +22,7 @@ class DenseAdam:
         self.reg = [rows.reg for rows in state]
 
     def run(self, visits, lr):
-        for u, i, rating, *_ in visits:
+        for u, i, rating in map(operator.itemgetter("user", "item", "rating"), visits):
             if self.seen % adam.batch_size(len(self.job.ratings)) == 0:
                 self.step, self.moved = self.step + 1, set()
                 self.m, self.v = [B1 * m for m in self.m], [B2 * v for v in self.v]
@@ -37,13 +39,16 @@ class DenseAdam:
                 self.factors[side][row] += corrected * push / np.sqrt(self.v[side][row] + adam.EPSILON)
 
 
-@pytest.mark.parametrize(("factors", "count"), [(1, 100), (7, 700), (64, 700), (100, 100), (128, 700)])
-def test_lazy_moments_equal_dense_ones(factors, count):
-    with open_loop("cpu", random_ratings(40, 30, count), optimizer="adam", factors=factors, biases=False) as loop:
-        dense = DenseAdam(loop.backend.export(), loop.job)
+@pytest.mark.parametrize(
+    ("backend", "factors", "count"),
+    [("cpu", 1, 100), ("cpu", 7, 700), ("cpu", 64, 700), ("cpu", 100, 100), ("cpu", 128, 700), ("cuda", 7, 150)],
+)
+def test_lazy_moments_equal_dense_ones(backend, factors, count):
+    with open_loop(backend, random_ratings(40, 30, count), optimizer="adam", factors=factors, biases=False) as loop:
+        dense = DenseAdam(loop.export(), loop.job)
         for number in range(2):
-            dense.run(run_cpu(loop.backend, Epoch(number, 0.003, 0))[1], 0.003)
-        for side, rows in enumerate(loop.backend.export()):
+            dense.run(run_epoch(loop.backend, Epoch(number, 0.003, 0))[1], 0.003)
+        for side, rows in enumerate(loop.export()):
             missed = (dense.step - rows.last_step)[:, None]
             assert missed[:-1].max() > 5
             np.testing.assert_allclose(rows.moments[:, 0] * B1**missed, dense.m[side], rtol=1e-3, atol=1e-6)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from mfrec.backends import als
 from mfrec.backends.base import Epoch
-from mfrec.backends.cpu import als_solver
-from tests.backends.harness import open_loop, random_ratings
+from tests.backends.harness import BACKENDS, open_loop, random_ratings
 
 LISTS = {"goal": "lists", "reg": 0.5, "init_std": 0.3}
 
@@ -35,7 +35,7 @@ def loss_of(users, items, weights):
 
 @pytest.mark.parametrize("factors", [1, 7, 64, 100, 128])
 def test_with_enough_steps_an_epoch_is_exact_als(monkeypatch, factors):
-    monkeypatch.setattr(als_solver, "STEPS", 40)
+    monkeypatch.setattr(als, "STEPS", 40)
     with open_loop("cpu", random_ratings(40, 30, 301), factors=factors, **LISTS) as loop:
         weights, penalties = dense_weights(loop.job), penalties_of(loop.job)
         before = loop.export()[0].factors.astype(float)
@@ -57,5 +57,39 @@ def test_the_shipped_steps_lower_the_objective_to_nearly_that_of_exact_als(monke
                 yield loss_of(*tables, weights) + sum(p @ (t**2).sum(1) for p, t in zip(penalties, tables, strict=True))
 
     shipped = list(objectives())
-    monkeypatch.setattr(als_solver, "STEPS", 40)
+    monkeypatch.setattr(als, "STEPS", 40)
     assert (np.diff(shipped) < 0).all() and shipped[-1] < 1.005 * list(objectives())[-1]
+
+
+def conjugate_gradients(own, other, weights, penalties):
+    """The shipped steps and preconditioner, on dense normal equations."""
+    gram, result = other.T @ other, own.copy()
+    for p, row, penalty in zip(result, weights, penalties, strict=True):
+        system = other.T @ ((1 + row)[:, None] * other) + penalty * np.eye(len(p))
+        preconditioner = (1 + row @ (other**2).sum(1) / gram.trace()) * gram + penalty * np.eye(len(p))
+        gradient, direction, previous = system @ p - row @ other, 0, 1
+        for _ in range(2):
+            if (size := gradient @ (scaled := np.linalg.solve(preconditioner, gradient))) < 1e-20:
+                break
+            direction = size / previous * direction - scaled
+            step, previous = size / (direction @ system @ direction), size
+            p += step * direction
+            gradient += step * system @ direction
+    return result
+
+
+@pytest.mark.parametrize(("factors", "shape"), [(7, (3, 24, 60)), (100, (9, 8, 30)), (1, (1, 1, 1))])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_backend_takes_the_same_steps(backend, factors, shape):
+    with open_loop(backend, random_ratings(*shape), factors=factors, **LISTS) as loop:
+        weights, penalties = dense_weights(loop.job), penalties_of(loop.job)
+        before = [rows.factors.astype(float) for rows in loop.export()]
+        items = conjugate_gradients(before[1], before[0], weights.T, penalties[1])
+        users = conjugate_gradients(before[0], items, weights, penalties[0])
+        assert loop.backend.run_epoch(Epoch(0, 0, 0)).loss == pytest.approx(
+            loss_of(before[0], items, weights), rel=1e-4
+        )
+        found = [rows.factors for rows in loop.export()]
+    np.testing.assert_allclose(found[0] @ found[1].T, users @ items.T, atol=1e-4)
+    gram = found[1].T @ found[1]
+    np.testing.assert_allclose(gram, np.diag(np.diag(gram)), atol=1e-4 * gram.max())

@@ -9,7 +9,7 @@ import pytest
 from mfrec.backends.base import Epoch
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.baselines import fixed_point
-from tests.backends.harness import open_loop, random_ratings, run_cpu
+from tests.backends.harness import open_loop, random_ratings, run_epoch
 from tests.helpers import PLAIN
 
 f32 = np.float32
@@ -78,7 +78,7 @@ def trained(start, visits, gradients_of):
 def test_a_baseline_follows_its_own_arithmetic_and_not_fp32s(method, gradients_of):
     with open_loop("cpu", random_ratings(9, 11, 60), precision=method, **PLAIN) as loop:
         start = loop.export()
-        visits = run_cpu(loop.backend, Epoch(0, LR, 0, bits=8))[1]
+        visits = run_epoch(loop.backend, Epoch(0, LR, 0, bits=8))[1]
         found = np.concatenate([rows.factors for rows in loop.export()])
     own, exact = (np.abs(found - trained(start, visits, rule)).mean() for rule in (gradients_of, unrounded))
     assert own < 1e-7 < exact / 20

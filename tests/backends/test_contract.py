@@ -5,17 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import mfrec
 from mfrec.backends import open_backend
 from mfrec.backends.base import Epoch, error_limit
 from mfrec.data.hold.coo import Coo
-from tests.backends.harness import RUNNERS, disjoint_ratings, exported, open_loop, random_ratings, streaming
-from tests.helpers import ONE_CLUSTER, PLAIN
+from tests.backends.harness import BACKENDS, disjoint_ratings, exported, open_loop, random_ratings, run_epoch, streaming
+from tests.helpers import PLAIN
 from tests.reference import Reference, update
 
 MODELS = pytest.mark.parametrize("model", [{}, PLAIN], ids=["default", "plain"])
 
 
-@pytest.fixture(params=["cpu", "cuda", "cuda-streamed", pytest.param("ray", marks=ONE_CLUSTER)])
+@pytest.fixture(params=[*BACKENDS, "cuda-streamed"])
 def name(request):
     if request.param == "cuda-streamed":
         with streaming(piece=16):
@@ -28,11 +29,13 @@ def some_ratings():
     return random_ratings(9, 11, 60)
 
 
-def follow(name, backend, reference, epoch, steps=1):
-    outcome, visits = RUNNERS[name](backend, epoch)
+def follow(backend, reference, epoch, steps=1):
+    outcome, visits = run_epoch(backend, epoch)
     coo = backend.job.ratings
-    assert sorted(visit[:2] for visit in visits) == sorted(zip(coo.user, coo.item, strict=True))
-    loss, gradients = reference.run(visits, epoch, error_limit(backend.job.config, backend.job.scale))
+    assert sorted((visit["user"], visit["item"]) for visit in visits) == sorted(zip(coo.user, coo.item, strict=True))
+    loss, gradients = reference.run(
+        visits, epoch, error_limit(backend.job.config, backend.job.scale, backend.job.weighted)
+    )
     reference.check(exported(backend), steps)
     assert outcome.loss == pytest.approx(loss, rel=1e-3 * steps)
     return outcome, gradients
@@ -62,7 +65,7 @@ def test_fp32_follows_the_reference(name, model, factors, order):
     with open_loop(name, some_ratings(), factors=factors, order=order, **model) as loop:
         reference = Reference(exported(loop.backend), loop.job)
         for number in range(2):
-            follow(name, loop.backend, reference, Epoch(number, 0.05, 0.0 if model else 0.3))
+            follow(loop.backend, reference, Epoch(number, 0.05, 0.0 if model else 0.3))
 
 
 @pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
@@ -70,7 +73,6 @@ def test_fp32_follows_the_reference(name, model, factors, order):
 def test_fp16_follows_the_reference(name, model, rounding):
     with open_loop(name, some_ratings(), precision="fp16", rounding=rounding, **model) as loop:
         follow(
-            name,
             loop.backend,
             Reference(exported(loop.backend), loop.job),
             Epoch(0, 0.05, 0),
@@ -92,7 +94,7 @@ def test_sampling_and_promotion(name, model, precision):
         backend.load(start)
         reference = Reference(start, job)
         for number in range(3):
-            outcome, gradients = follow(name, backend, reference, Epoch(number, 0.05, 0, sample=True), number + 1)
+            outcome, gradients = follow(backend, reference, Epoch(number, 0.05, 0, sample=True), number + 1)
             for side in (0, 1):
                 assert gradients[side][:, -1].sum() > 0
                 np.testing.assert_allclose(outcome.gradients[side], gradients[side], rtol=5e-3, atol=5e-3)
@@ -119,13 +121,68 @@ def test_a_step_below_fp16s_resolution_survives_only_stochastic_rounding(name, r
             assert rows.factors[:-1].astype(np.float64).mean() - 1 == pytest.approx(moved, rel=0.15)
 
 
+def test_each_error_is_multiplied_by_its_weight(name):
+    random = np.random.default_rng(0)
+    user, item = np.divmod(random.choice(99, 60, replace=False), 11)
+    ratings = mfrec.Ratings.from_arrays(
+        user, item, random.integers(1, 6, 60), weights=100 * random.pareto(1, 60)
+    )._store
+    for optimizer in ("rowwise", "adam"):
+        with open_loop(name, ratings, optimizer=optimizer) as loop:
+            follow(loop.backend, reference := Reference(exported(loop.backend), loop.job), Epoch(0, 0.02, 0.3))
+            ones = loop.backend.arrays.asarray(np.ones((12, 1), np.float32))
+            sums = loop.backend.arrays.to_numpy(loop.backend.sums(0, ones, 0.0))[:-1, 0]
+    weights = ratings.columns.weight
+    assert reference.weights and sums == pytest.approx(np.bincount(ratings.user, weights / weights.mean()), rel=1e-5)
+
+
+@pytest.mark.parametrize(("factors", "precision"), [(7, "fp32"), (100, "fp32"), (7, "fp16")])
+def test_adam_follows_the_reference_and_its_moments_can_be_stored(name, factors, precision):
+    with open_loop(
+        name, some_ratings(), optimizer="adam", factors=factors, precision=precision, rounding="nearest"
+    ) as loop:
+        for number in range(2):
+            loop.backend.load(state := exported(loop.backend))
+            follow(loop.backend, reference := Reference(state, loop.job), Epoch(number, 0.003, 0.3), 2)
+    assert all(rows.moments[:-1, 1].any(1).all() for rows in state) and reference.state[0]["last_step"].max() > 20
+
+
+@pytest.mark.parametrize(
+    "constraint", [{"l1": 0.05}, {"nonnegative": True}, {"l1": 0.05, "nonnegative": True}], ids=str
+)
+def test_factors_are_constrained(name, constraint):
+    with open_loop(name, some_ratings(), **constraint) as loop:
+        follow(loop.backend, Reference(exported(loop.backend), loop.job), Epoch(0, 0.3, 0.3))
+        users = exported(loop.backend)[0].factors
+    assert (users[:-1] == 0).any() and (users.min() < 0) != ("nonnegative" in constraint)
+
+
+@pytest.mark.parametrize(
+    ("factors", "negatives", "rounding"),
+    [(7, 1, None), (7, 5, None), (100, 40, None), (7, 5, "nearest"), (7, 5, "stochastic")],
+)
+def test_softmax_follows_the_reference(name, factors, negatives, rounding):
+    settings = {
+        "factors": factors,
+        "negatives": negatives,
+        "precision": "fp16" if rounding else "fp32",
+        "rounding": rounding,
+    }
+    with open_loop(name, random_ratings(3, 30, 50), loss="softmax", **settings) as loop:
+        reference, epoch = Reference(exported(loop.backend), loop.job), Epoch(0, 0.2, 0.3)
+        outcome, visits = run_epoch(loop.backend, epoch)
+        assert len({(visit["user"], visit["item"]) for visit in visits}) == len(visits) == 50
+        assert outcome.loss == pytest.approx(reference.run_softmax(visits, epoch, name in ("cpu", "ray")), rel=1e-3)
+        reference.check(exported(loop.backend), 4)
+
+
 def test_an_outlier_pulls_no_harder_than_the_limit(name):
     ratings = some_ratings()
     ratings.value[0] = 1e4
     del ratings.summary
     with open_loop(name, ratings) as loop:
         assert error_limit(loop.config, loop.job.scale) == 5
-        follow(name, loop.backend, Reference(exported(loop.backend), loop.job), Epoch(0, 0.05, 0))
+        follow(loop.backend, Reference(exported(loop.backend), loop.job), Epoch(0, 0.05, 0))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "mascot"])

@@ -13,7 +13,7 @@ from mfrec.backends.cpu.sgd_held import held_kernel
 from mfrec.backends.cpu.step import Step, Variant
 from mfrec.data.hold.record import packed_dtype
 from mfrec.training.finish import _disk_array
-from tests.backends.harness import open_loop, random_ratings, run_cpu
+from tests.backends.harness import open_loop, random_ratings, run_epoch
 from tests.helpers import MFREC, same_factors, spawn
 from tests.reference import Reference
 
@@ -63,7 +63,7 @@ def test_one_thread_follows_the_reference_over_several_blocks(order):
     with open_loop("cpu", random_ratings(400, 300, 50_000), order=order, deterministic=True) as loop:
         assert loop.backend.engine.blocks.bands == 2
         reference, epoch = Reference(loop.backend.export(), loop.job), Epoch(0, 0.01, 0.005)
-        reference.run(run_cpu(loop.backend, epoch)[1], epoch)
+        reference.run(run_epoch(loop.backend, epoch)[1], epoch)
         reference.check(loop.backend.export())
 
 
@@ -73,7 +73,7 @@ def test_the_streams_may_meet_on_any_row(users, items, seed):
     with open_loop("cpu", random_ratings(users, items, count, seed), order="shuffled", seed=seed, **HELD) as loop:
         promote_all(loop)
         reference, epoch = Reference(loop.backend.export(), loop.job), Epoch(0, 0.2, 0)
-        reference.run(run_cpu(loop.backend, epoch)[1], epoch)
+        reference.run(run_epoch(loop.backend, epoch)[1], epoch)
         reference.check(loop.backend.export())
 
 
@@ -82,7 +82,7 @@ def test_a_held_row_may_decay_to_nothing(reg):
     with open_loop("cpu", random_ratings(2, 200, 300), reg=reg, factors=40, **HELD) as loop:
         promote_all(loop)
         reference, epoch = Reference(loop.backend.export(), loop.job), Epoch(0, 0.05, 0)
-        reference.run(run_cpu(loop.backend, epoch)[1], epoch)
+        reference.run(run_epoch(loop.backend, epoch)[1], epoch)
         reference.check(loop.backend.export())
 
 
@@ -153,7 +153,7 @@ def test_the_kernel_of_large_sets_follows_the_reference(monkeypatch, factors, se
     with open_loop("cpu", random_ratings(30, 20, 301), factors=factors, **settings) as loop:
         assert "sgd_held" in loop.backend.engine._kernel(epoch := Epoch(0, 0.02, 0 if settings else 0.005)).__module__
         reference = Reference(loop.backend.export(), loop.job)
-        reference.run(run_cpu(loop.backend, epoch)[1], epoch)
+        reference.run(run_epoch(loop.backend, epoch)[1], epoch)
         reference.check(loop.backend.export())
 
 

@@ -12,7 +12,8 @@ from mfrec import backends
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
 
-from mfrec.backends.cuda import backend, device, kernel  # noqa: E402
+from mfrec.backends.cuda.engine import Engine  # noqa: E402
+from mfrec.runtime.cuda import device  # noqa: E402
 
 
 @pytest.fixture
@@ -75,7 +76,7 @@ def test_factors_that_do_not_fit_are_an_error_if_asked_for_and_are_mentioned_by_
 
 def test_memory_that_is_taken_in_mid_run_is_a_plain_error(small, monkeypatch):
     trainer = mfrec.Trainer(small, backend="cuda", reg=0.02)
-    monkeypatch.setattr(backend.CudaBackend, "_launch", fail(torch.OutOfMemoryError("CUDA out of memory")))
+    monkeypatch.setattr(Engine, "_launch", fail(torch.OutOfMemoryError("CUDA out of memory")))
     with pytest.raises(mfrec.MfrecError, match="GPU ran out of memory"):
         next(trainer)
 
@@ -90,7 +91,7 @@ def test_auto_takes_a_gpu_only_for_a_large_job_that_it_supports(host, small, mon
 
 def test_the_trial_kernel_runs():
     flag = torch.ones(1, dtype=torch.int32, device=device.find_device())
-    kernel.probe[(1,)](flag, **kernel.OPTIONS)
+    device.probe[(1,)](flag)
     assert flag.item() == 2
 
 
@@ -108,7 +109,7 @@ def test_programs_in_flight_come_from_the_driver(monkeypatch, blocks, processors
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: SimpleNamespace(multi_processor_count=processors)
     )
-    compiled = SimpleNamespace(function=1 << 45, metadata=SimpleNamespace(shared=64))
+    compiled = SimpleNamespace(function=1 << 45, metadata=SimpleNamespace(shared=64, num_warps=1))
     assert device.resident_programs(torch.device("cuda"), compiled) == blocks * processors
     compiled.function = 1
     with pytest.raises(mfrec.MfrecError, match="status 400"):

@@ -70,11 +70,9 @@ def test_a_streamed_run_equals_a_resident_one(cli, monkeypatch, prepared):
 @pytest.mark.parametrize("free", [4e9, 16e9, 80e9, 1e12])
 @pytest.mark.parametrize("count", [10**3, 10**8, 2**31, 10**10])
 def test_no_piece_nears_2_to_the_31_and_the_budget_fits_the_card(count, free):
-    counts = np.empty(480_000), np.empty(18_000)
-    job = SimpleNamespace(ratings=range(count), counts=counts, config=Config().resolved())
-    piece, resident = budget.plan_memory(job, int(free))
+    piece, resident = budget.plan_memory(config := Config().resolved(), 498_000, count, False, int(free))
     assert min(count, budget.SMALLEST_PIECE) <= piece <= 2**30
-    assert budget.fixed_bytes(job) + 84 * piece + 12 * resident <= free
+    assert budget.fixed_bytes(config, 498_000) + 84 * piece + 12 * resident <= free
     assert resident >= count or 100 * count > 0.8 * free
 
 

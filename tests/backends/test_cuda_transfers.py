@@ -101,7 +101,26 @@ def test_a_checkpoint_takes_the_factors_down_once_and_a_resume_takes_them_up_onc
 @pytest.mark.parametrize("resident", [0, 250])
 def test_streaming_copies_each_rating_that_is_not_resident_once_an_epoch(bus, ratings, resident):
     with streaming(100, resident), mfrec.Trainer(ratings, **RUN) as trainer:
-        kept = trainer._loop.backend.ratings.resident_ratings
+        kept = trainer._loop.backend.engine.ratings.resident_ratings
         assert resident - 100 < kept <= resident
         bus.take(), next(trainer)
         assert bus.take() == {"ratings": 3 * (COUNT - kept), "down": 1}
+
+
+def test_lists_keep_their_factors_on_the_device_and_only_sums_of_metrics_leave_it(bus):
+    train, test = mfrec.Ratings(random_ratings(110, 8, 300)).split(0.4)
+    with mfrec.Trainer(train, test=test, goal="lists", **RUN | {"epochs": 1}) as trainer:
+        assert bus.take()["tables up"] == 0
+        next(trainer)
+        assert bus.take() == {"down": 2 * (FACTORS**2 + 1), "up": 2 * (2 * FACTORS**2 + FACTORS)}
+        trainer.model(), bus.take()
+        assert trainer.report()["ndcg"] > 0
+        moved = bus.take()
+        assert moved["tables down"] == 0 and moved["down"] == 2 * 5  # five figures, also for popularity
+
+
+@pytest.mark.parametrize("settings", [{"loss": "softmax", "negatives": 4}, {"optimizer": "adam"}], ids=str)
+def test_an_epoch_of_the_other_kernels_sends_back_one_number(bus, settings):
+    with mfrec.Trainer(mfrec.Ratings(random_ratings(5, 30, 60)), **RUN, **settings) as trainer:
+        bus.take(), next(trainer)
+        assert bus.take() == {"down": 1}

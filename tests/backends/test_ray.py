@@ -1,12 +1,17 @@
 """On a real cluster, which the backend starts on this machine's loopback."""
 
 import os
+import pickle
+import shutil
 import signal
 
+import numpy as np
 import pytest
 
 import mfrec
-from tests.helpers import ONE_CLUSTER, PAPER
+from mfrec.runtime import layout, tiled
+from tests.backends.harness import on
+from tests.helpers import ONE_CLUSTER, PAPER, same_factors
 
 ray = pytest.importorskip("ray")
 pytestmark = ONE_CLUSTER
@@ -26,23 +31,23 @@ def test_the_driver_fetches_no_rows_while_training(sample, monkeypatch):
     with mfrec.Trainer(sample[0], test=sample[1], backend="ray", **MIXED) as trainer:
         monkeypatch.setattr(ray, "get", lambda *a, **k: fetched.extend(values := get(*a, **k)) or values)
         assert 0 < list(trainer)[-1]["fp32_share"] < 1
-    assert {type(value).__name__ for value in fetched} - {"bool"} == {"Outcome", "float", "int"}
+    assert {type(value).__name__ for value in fetched} - {"bool"} == {"Outcome", "float", "NoneType"}
 
 
 @pytest.mark.parametrize("snapshot_seconds", [0, 1e9])
 def test_a_worker_killed_in_mid_epoch_is_replaced(sample, monkeypatch, snapshot_seconds):
-    from mfrec.backends.ray import backend
+    from mfrec.backends.ray import crew
 
-    monkeypatch.setattr(backend, "SNAPSHOT_SECONDS", snapshot_seconds)
+    monkeypatch.setattr(crew, "SNAPSHOT_SECONDS", snapshot_seconds)
     unbroken = mfrec.train(sample[0], backend="ray", threads=1, **MIXED)
     with mfrec.Trainer(sample[0], backend="ray", threads=1, **MIXED) as trainer:
         for _ in range(5):
             next(trainer)
-        workers = trainer._loop.backend.workers
+        workers = trainer._loop.backend.crew.workers
 
         def die_in_the_second_stage(worker):
-            sweep, stages = worker.engine.sweep, iter([False, True])
-            worker.engine.sweep = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(stages) else sweep(*a)
+            sweep, stages = worker.share.engine.sweep, iter([False, True])
+            worker.share.engine.sweep = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(stages) else sweep(*a)
 
         ray.get(workers[1].__ray_call__.remote(die_in_the_second_stage))
         with pytest.warns(mfrec.MfrecWarning, match="worker died"):
@@ -61,6 +66,99 @@ def test_workers_read_a_prepared_folder_and_a_checkpoint_changes_backends(cli):
     assert resumed.history[-1]["test_rmse"] == pytest.approx(local[-1]["test_rmse"], abs=0.002)
     assert "--bands 10" in cli("train", "p", "--backend", "ray", "--workers", 5, status=2).err
     assert "need --backend ray" in cli("train", "p", "--workers", 2, status=2).err
+
+
+def test_a_folder_is_known_by_its_content_and_not_by_its_times(cli):
+    cli("synth", "--ratings", 500, "--out", "r.csv")
+    cli("prepare", "r.csv", "--out", "p")
+    sent = pickle.dumps(blocks := mfrec.read_ratings("p")._store._stored)
+    for name in os.listdir("p"):
+        os.utime(f"p/{name}", (0, 0))
+    np.testing.assert_array_equal(pickle.loads(sent).block(0, 0), blocks.block(0, 0))
+    cli("synth", "--ratings", 500, "--seed", 1, "--out", "r.csv")
+    cli("prepare", "r.csv", "--out", "p")
+    with pytest.raises(mfrec.InputError, match="other ratings"):
+        pickle.loads(sent).block(0, 0)
+    shutil.rmtree("p")
+    with pytest.raises(mfrec.InputError, match="every node"):
+        pickle.loads(sent).block(0, 0)
+
+
+@pytest.fixture
+def largest_fetch(monkeypatch):
+    """A function that gives the most bytes of factors that the driver has fetched or made at once."""
+    from mfrec.backends.ray.scattered import Scattered
+
+    sizes = [0]
+    monkeypatch.setattr(tiled, "TILE_BYTES", 5000)
+    for kind in (Scattered, tiled.Deferred):
+        fetch = kind.__array__
+        monkeypatch.setattr(
+            kind, "__array__", lambda own, *a, f=fetch, **k: sizes.append(own.nbytes) or f(own, *a, **k)
+        )
+    return lambda: max(sizes)
+
+
+@pytest.mark.parametrize("settings", [{"optimizer": "adam", "patience": 3}, MIXED], ids=["adam", "mascot"])
+def test_workers_start_checkpoint_resume_and_save_their_own_rows(small, tmp_path, largest_fetch, settings):
+    settings = {"backend": "ray", "threads": 1, "holdout": 0.3, "reg": 0.02} | settings | {"factors": 33, "epochs": 5}
+    with mfrec.Trainer(small, checkpoint=tmp_path / "c", **settings) as trainer:
+        next(trainer), next(trainer), next(trainer)
+    with mfrec.Trainer(small, checkpoint=tmp_path / "c", resume=True, **settings) as trainer:
+        list(trainer)
+        trainer.save(tmp_path / "model")
+        report = trainer.report()
+        assert largest_fetch() == 0
+    saved, test = mfrec.load(tmp_path / "model", mmap=True), small.split(0.3)[1]
+    assert same_factors(saved, trainer.model()) and same_factors(saved, mfrec.train(small, **settings))
+    assert report["rmse"] == pytest.approx(saved.evaluate(test).rmse, rel=1e-6) and report["test"]["cold"]
+    elsewhere = mfrec.train(small, checkpoint=tmp_path / "c", resume=True, **settings | {"backend": "cpu"})
+    assert same_factors(saved, elsewhere)
+
+
+def test_files_that_the_workers_cannot_see_pass_through_the_driver(small, tmp_path, largest_fetch, monkeypatch):
+    settings = {"backend": "ray", "threads": 1, "reg": 0.02, "factors": 16, "epochs": 2, "checkpoint": tmp_path / "c"}
+    with mfrec.Trainer(small, **settings) as trainer:
+        list(trainer)
+        workers = trainer._loop.backend.crew.workers
+        monkeypatch.setattr(workers[1], "sees", type("Blind", (), {"remote": lambda _: ray.put(False)}))
+        trainer.save(tmp_path / "model")
+        monkeypatch.undo()
+        assert 0 < largest_fetch() <= 5000 and same_factors(mfrec.load(tmp_path / "model"), trainer.model())
+
+    def only_here(*arguments, read=layout._rows_in_file, driver=os.getpid()):
+        if os.getpid() != driver:
+            raise FileNotFoundError
+        return read(*arguments)
+
+    monkeypatch.setattr(layout, "_rows_in_file", only_here)
+    assert same_factors(mfrec.train(small, resume=True, **settings), trainer.model())
+
+
+def test_lists_are_as_good_as_one_machines(sample):
+    settings = {"goal": "lists", "factors": 16, "reg": 1.7}
+    local, spread = (mfrec.train(sample[0], **settings | own) for own in ({}, {"backend": "ray", "workers": 3}))
+    assert spread.evaluate(sample[1]).ndcg == pytest.approx(local.evaluate(sample[1]).ndcg, rel=0.03)
+
+
+def test_workers_with_gpus_train_one_model_from_a_prepared_folder(cli):
+    cli("synth", "--ratings", 300, "--out", "r.csv")
+    cli("prepare", "r.csv", "--out", "p", "--bands", 4)
+    flags = (
+        "train",
+        "p",
+        "--backend=ray",
+        f"--workers={on('ray-gpus')['workers']}",
+        "--factors=32",
+        "--epochs=2",
+        "--json",
+    )
+    on_gpus, on_cpus = cli(*flags, "--gpus", "--out=model").json, cli(*flags).json
+    assert "GPU" in on_gpus["device"] and on_gpus["rmse"] == pytest.approx(on_cpus["rmse"], rel=0.005)
+    assert on_gpus["history"][-1]["test_rmse"] == pytest.approx(on_gpus["rmse"], rel=1e-5)
+    assert (
+        cli("update", "model", "r.csv", "--out=model") and "need --backend ray" in cli("train", "--gpus", status=2).err
+    )
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "mascot"])

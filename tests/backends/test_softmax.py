@@ -3,13 +3,13 @@ import pytest
 from scipy.special import logsumexp
 
 import mfrec
-from mfrec.backends.arrays import Arrays
 from mfrec.backends.base import FP32, Rows, padded
 from mfrec.backends.cpu import tables
 from mfrec.backends.cpu.softmax import scratch, softmax_kernel
 from mfrec.backends.cpu.step import Step, Variant, set_steps
 from mfrec.config import Config
 from mfrec.data.hold.record import packed_dtype
+from mfrec.runtime.arrays import Arrays
 from mfrec.training.initial import random_rows
 
 f32 = np.float32

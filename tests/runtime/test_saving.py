@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import mfrec
-from mfrec.backends.arrays import Arrays
+from mfrec.runtime.arrays import Arrays
 from mfrec.runtime.files import replacing
 from tests.helpers import ROOT
 

@@ -192,3 +192,11 @@ def test_an_experiment_runs_again_once_its_features_change(ratings, cli, write):
         table.to_csv("items.csv")
         cli("experiment", plan, "--out=results")
     assert len(list(Path("results/runs").iterdir())) == 2
+
+
+def test_case_unicode_form_and_a_separator_line_change_nothing(small, write):
+    def trained(first, kinds):
+        path = write(first + "item;kind\n" + "".join(f"{n};{kinds[n % 4]}\n" for n in range(700)))
+        return mfrec.train(small, item_features=path, factors=4, epochs=1, reg=0.02, threads=1).item_biases.tolist()
+
+    assert trained("sep=;\n", ["café", "Cafe\u0301", "TEA", "tea"]) == trained("", ["café", "café", "tea", "tea"])

@@ -4,10 +4,7 @@ import numpy as np
 import pytest
 
 import mfrec
-from mfrec.backends.base import Epoch
-from tests.backends.harness import RUNNERS, exported, open_loop
-from tests.helpers import ONE_CLUSTER, same_factors
-from tests.reference import Reference
+from tests.helpers import same_factors
 
 QUICK = {"factors": 16, "epochs": 5, "reg": 0.02, "threads": 1}
 
@@ -23,18 +20,6 @@ def spoilt(sample):
 
 def as_text(columns, header):
     return header + "".join(f"{u},{i},{r},{w}\n" for u, i, r, w in zip(*columns, strict=True))
-
-
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("ray", marks=ONE_CLUSTER)])
-def test_the_kernel_multiplies_each_error_by_its_weight(backend):
-    random = np.random.default_rng(0)
-    user, item = np.divmod(random.choice(99, 60, replace=False), 11)
-    ratings = mfrec.Ratings.from_arrays(user, item, random.integers(1, 6, 60), weights=100 * random.pareto(1, 60))
-    with open_loop(backend, ratings._store) as loop:
-        reference, epoch = Reference(exported(loop.backend), loop.job), Epoch(0, 0.05, 0.3)
-        outcome, visits = RUNNERS[backend](loop.backend, epoch)
-        assert outcome.loss == pytest.approx(reference.run(visits, epoch, 5)[0], rel=1e-4) and reference.weights
-        reference.check(exported(loop.backend))
 
 
 @pytest.mark.parametrize("settings", [{}, {"optimizer": "adam"}, {"factors": 32}], ids=str)

@@ -9,20 +9,13 @@ from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.step import AHEAD, Step, Variant, row_step
 from mfrec.backends.cpu.tables import Band, prefetch, read, write
 from mfrec.backends.cpu.terms import loss_terms, source_hash, weight_of
+from mfrec.objectives.optimizers import BETAS, EPSILON
 from mfrec.runtime.jit import below, inline, kernel
 
 f32 = np.float32
-BETAS = (0.9, 0.999)
-EPSILON = 1e-8  # added to v before its square root is taken
-# A step is a minibatch. With one rating a step, the moments of all but the most rated rows would decay to nothing.
-STEPS_PER_EPOCH = 128
 # beta ** n. A row is touched in every epoch, so n stays far below the table's end, where both are next to 0.
 POWERS = (np.array(BETAS) ** np.arange(1 << 14)[:, None]).astype(f32)
 _NEW, _NEW_SQUARE = f32(1 - BETAS[0]), f32(1 - BETAS[1])
-
-
-def batch_size(ratings: int) -> int:
-    return -(-ratings // STEPS_PER_EPOCH)
 
 
 @inline

@@ -1,23 +1,20 @@
-"""Half a sweep of weighted ALS: fitting every row of one side to the fixed rows of the other.
-
-The loss is the sum over all pairs of score^2, plus the sum over the events of w * (1 - score)^2, plus the penalties.
-With G = Q'Q, a row p therefore solves
-
-    (G + sum of w * q q' + penalty * I) p = sum of w * q
-
-over its own events. Both tables are first rotated so that G is diagonal, which changes no score. Multiplying by G then
-costs k and not k^2, and G is also a good preconditioner, so that two steps of conjugate gradients are enough.
+"""The CPU's kernels for weighted ALS, which backends/als.py describes.
 
 Rows are independent, and the work is cut in the same way for any number of threads, so results are always repeatable.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from mfrec.backends.base import padded
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.simd import LANES
+from mfrec.backends.cpu.tables import aligned
+from mfrec.config import Config
 from mfrec.data.hold.sparse import Sparse
+from mfrec.runtime.arrays import Arrays
 from mfrec.runtime.jit import helper, kernel
 from mfrec.runtime.threads import cut, cut_by_cost, parallel, single_blas
 
@@ -112,40 +109,45 @@ def _solve_rows(
     return loss
 
 
-def _row_tiles(table: Array) -> list[slice]:
-    return cut(len(table), max(256, 16 * _TASK // table.shape[1] ** 2))
+class CpuKernels:
+    name = "cpu"
 
+    def __init__(self, threads: int) -> None:
+        self._threads, self.arrays, self.device = (
+            threads,
+            Arrays(threads),
+            f"{threads} thread(s), {simd.instruction_set()}",
+        )
 
-def rotate(table: Array, rotation: Array, threads: int) -> None:
-    def rotate_tile(rows: slice) -> None:
-        table[rows] = table[rows] @ rotation
+    def check_room(self, config: Config, rows: int, events: int) -> None:
+        """The trainer has checked this machine's memory."""
 
-    with single_blas():
-        parallel(rotate_tile, _row_tiles(table), threads)
+    def table(self, parts: Sequence[Array]) -> Array:
+        factors, width = parts[0].shape[1], padded(parts[0].shape[1])
+        table = aligned(sum(map(len, parts)) * width, f32).reshape(-1, width)
+        np.concatenate(parts, out=table[:, :factors])
+        table[:, factors:] = 0
+        return table
 
+    def gram(self, table: Array) -> Array:
+        tiles, zero = cut(len(table), max(1024, len(table) // 64)), np.zeros((table.shape[1],) * 2, f32)
+        with single_blas():
+            return sum(parallel(lambda rows: table[rows].T @ table[rows], tiles, self._threads), zero)
 
-def eigenbasis(table: Array, factors: int, threads: int) -> tuple[Array, Array]:
-    """The eigenvalues of table' table, and the rotation that makes it diagonal. The padding after `factors` stays."""
-    spectrum, rotation = np.zeros(table.shape[1], f32), np.eye(table.shape[1], dtype=f32)
-    tiles = cut(len(table), max(1024, len(table) // 64))
-    with single_blas():
-        gram = sum(parallel(lambda rows: table[rows].T @ table[rows], tiles, threads), np.zeros_like(rotation))
-        values, rotation[:factors, :factors] = np.linalg.eigh(gram[:factors, :factors])
-    spectrum[:factors] = values.clip(min=0)
-    return spectrum, rotation
+    def rotate(self, table: Array, rotation: Array) -> None:
+        def rotate_tile(rows: slice) -> None:
+            table[rows] = table[rows] @ rotation
 
+        with single_blas():
+            parallel(rotate_tile, cut(len(table), max(256, 16 * _TASK // table.shape[1] ** 2)), self._threads)
 
-def solve_rows(
-    own: Array, other: Array, spectrum: Array, events: Sparse, penalties: Array, steps: int, threads: int
-) -> float:
-    """Improve `own` in place. Both tables must be in `other`'s eigenbasis. Returns the loss before, less penalties."""
-    shares = np.einsum("nk,nk->n", other, other) / max(spectrum.sum(), f32(1e-30))
-    penalties = np.maximum(penalties, 1e-6, dtype=f32)
-    cost = events.starts + 4 * np.arange(len(own) + 1)  # a row costs about as much as four events
+    def solve(self, own: Array, other: Array, spectrum: Array, events: Sparse, penalties: Array, steps: int) -> float:
+        shares = np.einsum("nk,nk->n", other, other) / max(spectrum.sum(), f32(1e-30))
+        cost = events.starts + 4 * np.arange(len(own) + 1)  # a row costs about as much as four events
 
-    def solve(rows: slice) -> float:
-        room = tuple(np.empty((4, own.shape[1]), f32))
-        part = events._replace(starts=events.starts[rows.start : rows.stop + 1])
-        return _solve_rows(own[rows], other.reshape(-1), part, penalties[rows], spectrum, shares, steps, room)
+        def solve(rows: slice) -> float:
+            room = tuple(np.empty((4, own.shape[1]), f32))
+            part = events._replace(starts=events.starts[rows.start : rows.stop + 1])
+            return _solve_rows(own[rows], other.reshape(-1), part, penalties[rows], spectrum, shares, steps, room)
 
-    return sum(parallel(solve, cut_by_cost(cost, _TASK // own.shape[1]), threads))
+        return sum(parallel(solve, cut_by_cost(cost, _TASK // own.shape[1]), self._threads))

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.backends.arrays import Arrays
 from mfrec.backends.base import FP16, Epoch, Job, Outcome, State, combined, padded, storage_of
 from mfrec.backends.cpu import simd, tables
 from mfrec.backends.cpu.engine import Bands, Engine, streams_for
 from mfrec.backends.cpu.schedule import turns
 from mfrec.data.hold.blocks import Blocks, Plan, fastest_bands, most_bands
 from mfrec.data.hold.store import Store
+from mfrec.runtime.arrays import Arrays
 
 DETERMINISTIC_THREADS = 8  # a deterministic run is laid out for this many, so that the real number changes nothing
 
@@ -24,7 +24,8 @@ def plan_for(job: Job, shares: int = 1) -> Plan:
         # more bands leave a user fewer positives in a block, and those share the cost of one draw of negatives.
         users, items = (int(np.count_nonzero(side)) for side in job.counts)
         enough = min(len(ratings) // (8 * users), items // 500, most_bands(len(ratings)))
-        return Plan(max(1, min(config.threads, enough)), config.seed, config.threads, by_user=True, exact_bands=True)
+        bands = -(-max(1, min(config.threads, enough)) // shares) * shares
+        return Plan(bands, config.seed, config.threads, by_user=True, exact_bands=True)
     if config.order == "shuffled":
         bands = min(DETERMINISTIC_THREADS, most_bands(len(ratings))) if config.deterministic else 1
     else:
@@ -63,17 +64,20 @@ class CpuBackend:
     def load(self, state: State) -> None:
         self.bands = ({}, {})
         users, items = (
-            tables.pack_bands(state[side], self.job, side, {n: own[n] for n in range(len(own))})
-            for side, own in enumerate(self.sides)
+            tables.pack_bands(state[side], self.job.groups[side], self.sides[side].members, self.job.config)
+            for side in (0, 1)
         )
         self.bands = users, items
 
     def export(self) -> State:
-        return tables.unpack_bands(self.bands, self.sides, self.job.config)
+        config = self.job.config
+        fp32 = any(tables.any_in_fp32(bands, config) for bands in self.bands)
+        users, items = (tables.unpack_bands(self.bands[n], self.sides[n].members, config, fp32) for n in (0, 1))
+        return users, items
 
     def run_epoch(self, epoch: Epoch) -> Outcome:
         parts = turns(self.job.config.order, len(self.sides[0]), epoch.number)
-        return combined([self.engine.sweep(*self.bands, epoch, turn) for turn in parts])
+        return combined([self.engine.sweep(*self.bands, epoch, turn, turn.number / turn.of) for turn in parts])
 
     def promote(self, in_fp32: tuple[np.ndarray, np.ndarray]) -> None:
         for bands, groups in zip(self.bands, in_fp32, strict=True):

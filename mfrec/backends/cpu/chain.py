@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mfrec.backends.arrays import Arrays
 from mfrec.backends.base import padded
 from mfrec.backends.cpu.effects import Effects
 from mfrec.backends.cpu.gibbs import Drawn, Lists, Partners, gibbs_kernel, workspace
@@ -19,6 +18,7 @@ from mfrec.backends.cpu.tables import aligned
 from mfrec.config import Config
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.timeline import Timeline
+from mfrec.runtime.arrays import Arrays
 from mfrec.runtime.threads import cut_by_cost, parallel
 
 Array = np.ndarray

@@ -15,6 +15,7 @@ from mfrec.backends.cpu.tables import Band, aligned, promoted
 from mfrec.config import AUDIENCE_FACTORS, BASELINES, Config
 from mfrec.data.hold.blocks import Blocks
 from mfrec.errors import InputError
+from mfrec.objectives.optimizers import batch_size
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.threads import parallel
 
@@ -87,18 +88,18 @@ class Engine:
 
             return with_negatives
         if self.config.step_rule.moments:
-            from mfrec.backends.cpu.adam import POWERS, adam_kernel, batch_size
+            from mfrec.backends.cpu.adam import POWERS, adam_kernel
 
             return lambda *arguments: adam_kernel(self.variant)(*arguments[:4], batch_size(self._ratings), POWERS)
         return training_kernel(self.variant, self._ratings)
 
-    def sweep(self, users: Bands, items: Bands, epoch: Epoch, turn: Turn) -> Outcome:
-        """Train on every block of these bands."""
+    def sweep(self, users: Bands, items: Bands, epoch: Epoch, turn: Turn, progress: float) -> Outcome:
+        """Train on every block of these bands. `progress` is the share of the epoch that is over."""
         config = self.config
         random = np.random.default_rng([config.seed, 2, epoch.number, min(users), min(items), turn.number])
         cells = schedule.rotation(list(users), list(items), random, staggered=not config.deterministic)
         tasks = schedule.plan_tasks(cells, turn.size(self.blocks.sizes), self._longest_task(), random)
-        kernel, step = self._kernel(epoch), self._step(epoch, turn, int(random.integers(2**62)))
+        kernel, step = self._kernel(epoch), self._step(epoch, progress, int(random.integers(2**62)))
         threads = self._threads(int(tasks[:, COUNT].sum()), self.width)
         plain = not (epoch.sample or config.deterministic or self.blocks.on_disk or config.precision in BASELINES)
         if len(tasks) >= MANY_TASKS and plain and kernel is training_kernel(self.variant, self._ratings):
@@ -125,7 +126,7 @@ class Engine:
         results = parallel(run, tasks.tolist(), threads, schedule.predecessors(tasks) if config.deterministic else None)
         return self._with_gradients(results, threads) if epoch.sample else Outcome(sum(own[0] for own in results))
 
-    def _step(self, epoch: Epoch, turn: Turn, noise: int) -> Step:
+    def _step(self, epoch: Epoch, progress: float, noise: int) -> Step:
         config, f32 = self.config, np.float32
         return Step(
             lr=f32(epoch.lr),
@@ -137,7 +138,7 @@ class Engine:
             noise=noise,
             sample=False,
             bits=epoch.bits,
-            position=epoch.number * self._ratings + turn.start(self._ratings),
+            position=epoch.number * self._ratings + int(progress * self._ratings),
             l1=f32(config.l1 or 0),
         )
 

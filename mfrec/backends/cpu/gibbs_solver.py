@@ -6,13 +6,13 @@ and a truncated SVD brings that back to --factors each time. So the state never 
 
 import numpy as np
 
-from mfrec.backends.arrays import Arrays
 from mfrec.backends.base import Epoch, Job, Outcome, Rows, State, padded
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.chain import Chain
 from mfrec.backends.cpu.lowrank import truncated
 from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.record import Columns
+from mfrec.runtime.arrays import Arrays
 from mfrec.runtime.threads import single_blas
 
 Array = np.ndarray

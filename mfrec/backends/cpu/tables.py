@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mfrec.backends.base import FP16, FP32, MIXED, ROW, Job, Rows, State, padded, storage_of
+from mfrec.backends.base import FP16, FP32, MIXED, ROW, Rows, padded, storage_of
 from mfrec.backends.cpu import simd
 from mfrec.backends.cpu.simd import LANES
 from mfrec.config import Config
@@ -99,31 +99,30 @@ def _threads_for(rows: Rows, config: Config) -> int:
     return config.threads if rows.factors.size > 1 << 19 else 1
 
 
-def pack_bands(values: Rows, job: Job, side: int, members: Mapping[int, np.ndarray]) -> dict[int, Band]:
+def pack_bands(values: Rows, groups: np.ndarray, members: Mapping[int, np.ndarray], config: Config) -> dict[int, Band]:
+    """`members` has each band's rows."""
+
     def pack_one(n: int) -> Band:
-        return pack(values, job.groups[side], members[n], storage_of(job.config))
+        return pack(values, groups, members[n], storage_of(config))
 
-    return dict(zip(members, parallel(pack_one, list(members), _threads_for(values, job.config)), strict=True))
+    return dict(zip(members, parallel(pack_one, list(members), _threads_for(values, config)), strict=True))
 
 
-def unpack_bands(bands: tuple[Mapping[int, Band], Mapping[int, Band]], sides: Any, config: Config) -> State:
-    storage = storage_of(config)
-    half = not any(rows_in_fp32(band, storage).any() for side in bands for band in side.values())
+def any_in_fp32(bands: Mapping[int, Band], config: Config) -> bool:
+    return any(rows_in_fp32(band, storage_of(config)).any() for band in bands.values())
 
-    def gather(side: int) -> Rows:
-        count = len(sides[side].rows)
-        moments = np.empty((count, config.step_rule.moments, config.factors), np.float32)
-        factors = np.empty((count, config.factors), np.float16 if half else np.float32)
-        columns = {field: np.empty(count, ROW[field]) for field in ROW.names or ()}
-        rows = Rows(factors, in_fp32=np.empty(count, bool), moments=moments, **columns)
-        parallel(
-            lambda n: unpack(bands[side][n], storage, rows, sides[side][n]),
-            list(bands[side]),
-            _threads_for(rows, config),
-        )
-        return rows
 
-    return gather(0), gather(1)
+def unpack_bands(
+    bands: Mapping[int, Band], members: Mapping[int, np.ndarray], config: Config, fp32: bool = False
+) -> Rows:
+    """The factors are float32 if that is asked for, or if any row needs it."""
+    count = sum(map(len, members.values()))
+    moments = np.empty((count, config.step_rule.moments, config.factors), np.float32)
+    factors = np.empty((count, config.factors), np.float32 if fp32 or any_in_fp32(bands, config) else np.float16)
+    columns = {field: np.empty(count, ROW[field]) for field in ROW.names or ()}
+    rows = Rows(factors, in_fp32=np.empty(count, bool), moments=moments, **columns)
+    parallel(lambda n: unpack(bands[n], storage_of(config), rows, members[n]), list(bands), _threads_for(rows, config))
+    return rows
 
 
 def factor_bytes(bands: Mapping[int, Band]) -> int:

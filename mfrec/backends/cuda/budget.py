@@ -2,16 +2,17 @@
 
 from typing import NamedTuple
 
-from mfrec.backends.base import Job, Unavailable, padded
+from mfrec.backends.base import padded
+from mfrec.config import Config
+from mfrec.errors import Unavailable
 from mfrec.runtime.host import size_text
 
-RATING_BYTES = 12
 GATHER = 1 << 25  # floats in each temporary tensor of a reduction
 LARGEST_PIECE = 1 << 30  # ratings. Torch sorts fewer than 2**31 elements, and the kernel counts in 32 bits.
 STREAMED_PIECE = 1 << 26  # enough ratings to keep the largest GPU busy
 SMALLEST_PIECE = 1 << 20  # with fewer, so few ratings are in flight that the CPU is faster
-# For each rating of a piece: the two buffers that copies take turns on, two arranged pieces, and the sort's scratch.
-_WORKING_BYTES = 4 * RATING_BYTES + 36
+USABLE = 0.9  # of the free memory; the rest is left for fragmentation
+_SORT_BYTES = 36  # for each rating
 _ROW_BYTES = 128  # beside a row's factors: its state and place, and the sums that the start works with
 
 
@@ -20,23 +21,26 @@ class Budget(NamedTuple):
     resident: int  # the ratings that stay on the device; the others are copied again for every pass
 
 
-def fixed_bytes(job: Job) -> int:
+def fixed_bytes(config: Config, rows: int) -> int:
     """Loading, promoting and exporting each hold up to three copies of the tables, and patience keeps a fourth."""
-    config = job.config
-    per_factor = 2 if config.precision == "fp16" else 4
-    tables = sum(map(len, job.counts)) * (padded(config.factors) * per_factor + _ROW_BYTES)
-    return (3 + bool(config.patience)) * tables + 16 * GATHER
+    per_factor = (2 if config.precision == "fp16" else 4) + 4 * config.step_rule.moments
+    return (3 + bool(config.patience)) * rows * (padded(config.factors) * per_factor + _ROW_BYTES) + 16 * GATHER
 
 
-def plan_memory(job: Job, free: int) -> Budget:
+def check_room(needed: int, free: int, remedy: str) -> None:
+    if needed > USABLE * free:
+        cause = f"this job needs about {size_text(needed / USABLE)} on the GPU, which has {size_text(free)} free"
+        raise Unavailable(cause, remedy)
+
+
+def plan_memory(config: Config, rows: int, count: int, weighted: bool, free: int) -> Budget:
     """One piece if it fits. Else pieces that take at most half of the room, and as many of them as fit in the rest."""
-    count, room = len(job.ratings), int(0.9 * free) - fixed_bytes(job)  # a tenth is left for fragmentation
-    if count <= LARGEST_PIECE and count * (_WORKING_BYTES + RATING_BYTES) <= room:
-        piece = count
+    fixed, rating = fixed_bytes(config, rows), 16 if weighted else 12
+    # For a piece at work: the two buffers that copies take turns on, two arranged pieces, and the sort's scratch.
+    working, room = 4 * rating + _SORT_BYTES, int(USABLE * free) - fixed
+    if count <= LARGEST_PIECE and count * (working + rating) <= room:
+        piece = max(count, 1)
     else:
-        piece = min(STREAMED_PIECE, max(room // (2 * _WORKING_BYTES), min(count, SMALLEST_PIECE)))
-    if piece * _WORKING_BYTES > room:
-        needed = (fixed_bytes(job) + piece * _WORKING_BYTES) / 0.9
-        cause = f"this job needs about {size_text(needed)} on the GPU, which has {size_text(free)} free"
-        raise Unavailable(cause, "Try fewer --factors, or --precision fp16.")
-    return Budget(piece, (room - piece * _WORKING_BYTES) // RATING_BYTES)
+        piece = min(STREAMED_PIECE, max(room // (2 * working), min(count, SMALLEST_PIECE)))
+    check_room(fixed + piece * working, free, "Try fewer --factors, or --precision fp16.")
+    return Budget(piece, (room - piece * working) // rating)

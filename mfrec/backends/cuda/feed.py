@@ -1,5 +1,6 @@
 """Bringing pieces of ratings to the GPU, while it is still working on the piece before."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -31,23 +32,25 @@ class Uploader:
         self._copies = self._streams.Stream()
         self._pinned: list[_Buffer] = []
 
-    def _buffer(self, size: int, **placement: Any) -> _Buffer:
-        columns = Columns.empty(0).map(lambda own: torch.empty(size, dtype=getattr(torch, own.dtype.name), **placement))
+    def _buffer(self, size: int, optional: tuple[str, ...], **placement: Any) -> _Buffer:
+        columns = Columns.empty(0, optional).map(
+            lambda own: torch.empty(size, dtype=getattr(torch, own.dtype.name), **placement)
+        )
         return _Buffer(columns, self._streams.Event())
 
-    def _next_pinned(self, size: int) -> _Buffer:
+    def _next_pinned(self, size: int, optional: tuple[str, ...]) -> _Buffer:
         """The pinned buffer that was used longest ago, once its copy has ended."""
         buffer = self._pinned.pop(0) if len(self._pinned) == 2 else None
         if buffer:
             buffer.released.synchronize()
-        if not buffer or len(buffer.ratings) < size:
-            buffer = self._buffer(size, device="cpu", pin_memory=self._device.type == "cuda")
+        if not buffer or len(buffer.ratings) < size or buffer.ratings.optional != optional:
+            buffer = self._buffer(size, optional, device="cpu", pin_memory=self._device.type == "cuda")
         self._pinned.append(buffer)
         return buffer
 
     def _send(self, segments: list[Segment], target: Columns, start: int) -> None:
         edges = np.cumsum([0, *(segment.size for segment in segments)]).tolist()
-        pinned = self._next_pinned(edges[-1])
+        pinned = self._next_pinned(edges[-1], target.optional)
         columns = pinned.ratings.map(torch.Tensor.numpy)
 
         def write(n: int) -> None:
@@ -59,10 +62,10 @@ class Uploader:
                 getattr(target, name)[start : start + edges[-1]].copy_(source, non_blocking=True)
         pinned.released.record(self._copies)
 
-    def upload(self, pieces: list[Piece]) -> Iterator[Columns]:
+    def upload(self, pieces: list[Piece], optional: tuple[str, ...] = ()) -> Iterator[Columns]:
         """Each piece in turn. The caller must have launched all its work on one before it asks for the next."""
         compute = self._streams.current_stream(self._device)
-        buffers = [self._buffer(max(map(size_of, pieces)), device=self._device) for _ in pieces[:2]]
+        buffers = [self._buffer(max(map(size_of, pieces)), optional, device=self._device) for _ in pieces[:2]]
         # Torch may have handed out memory that kernels still in the queue are going to use.
         self._copies.wait_stream(compute)
         for n, piece in enumerate(pieces):
@@ -85,21 +88,30 @@ class Feed:
     """
 
     def __init__(
-        self, uploader: Uploader, pieces: list[Piece], room: int, arrange: Callable[[int, Columns], Columns]
+        self,
+        uploader: Uploader,
+        pieces: list[Piece],
+        room: int,
+        arrange: Callable[[int, Columns], Columns],
+        optional: tuple[str, ...] = (),
     ) -> None:
-        self._uploader, self._pieces, self._arrange = uploader, pieces, arrange
+        self._upload, self._pieces, self._arrange = (
+            functools.partial(uploader.upload, optional=optional),
+            pieces,
+            arrange,
+        )
         self.sizes = [size_of(piece) for piece in pieces]
         fitting = int(np.searchsorted(np.cumsum(self.sizes), room, "right"))
-        self._resident = [arrange(n, ratings) for n, ratings in enumerate(uploader.upload(pieces[:fitting]))]
+        self._resident = [arrange(n, ratings) for n, ratings in enumerate(self._upload(pieces[:fitting]))]
         self.resident_ratings = sum(self.sizes[:fitting])
 
     def __iter__(self) -> Iterator[Columns]:
         """All ratings, in any order."""
         yield from self._resident
-        yield from self._uploader.upload(self._pieces[len(self._resident) :])
+        yield from self._upload(self._pieces[len(self._resident) :])
 
     def arranged(self, numbers: list[int]) -> Iterator[tuple[int, Columns]]:
         """These pieces, in this order."""
-        streamed = self._uploader.upload([self._pieces[n] for n in numbers if n >= len(self._resident)])
+        streamed = self._upload([self._pieces[n] for n in numbers if n >= len(self._resident)])
         for n in numbers:
             yield n, self._resident[n] if n < len(self._resident) else self._arrange(n, next(streamed))

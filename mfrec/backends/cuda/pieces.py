@@ -1,8 +1,10 @@
 """Cutting ratings into pieces that a GPU can hold. A piece is a list of segments, each of which is copied as one."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from mfrec.config import MOST_BANDS
 from mfrec.data.hold import sorting
@@ -17,10 +19,11 @@ SEGMENT = 1 << 18  # the most ratings in a segment
 
 class Segment(NamedTuple):
     size: int
-    write: Callable[[Columns], None]  # puts the ratings, with dense indices, into arrays of that size
+    write: Callable[[Columns], None]  # puts the ratings, with the tables' indices, into arrays of that size
 
 
 Piece = list[Segment]
+Rows = Mapping[int, np.ndarray]  # for some bands of one side: where their rows are in the table on the device
 
 
 def size_of(piece: Piece) -> int:
@@ -32,32 +35,36 @@ def _segments(rows: slice, write: Callable[[slice, Columns], None]) -> Piece:
     return [Segment(part.stop - part.start, functools.partial(write, part)) for part in parts]
 
 
-def _in_file_order(coo: Coo, most: int) -> list[Piece]:
+def _in_file_order(coo: Coo, most: int, weight_unit: float = 1) -> list[Piece]:
     def write(rows: slice, target: Columns) -> None:
         for name, column in target.arrays().items():
             column[:] = getattr(coo.columns, name)[rows]
+        if target.weight is not None:
+            target.weight[:] /= np.float32(weight_unit)
 
     return [_segments(rows, write) for rows in cut(len(coo), most)]
 
 
-def _by_user_band(blocks: Blocks, most: int, threads: int) -> list[Piece]:
-    """A piece takes whole bands of users; or, of a band that is too large, the same share of each of its blocks."""
+def by_user_band(blocks: Blocks, rows: tuple[Rows, Rows], most: int, threads: int) -> list[Piece]:
+    """The blocks of the bands in `rows`. A piece takes whole bands of users; or, of a band that is too large, the same
+    share of each of its blocks."""
     # Reading a block of a split folder selects its ratings anew, so the segments of one block share the result.
     block = functools.lru_cache(threads)(blocks.block)
 
-    def write(a: int, b: int, rows: slice, target: Columns) -> None:
-        sorting.to_dense(
-            block(a, b)[rows], blocks.sides[0][a], blocks.sides[1][b], target.user, target.item, target.value
-        )
+    def write(a: int, b: int, part: slice, target: Columns) -> None:
+        sorting.to_dense(ratings := block(a, b)[part], rows[0][a], rows[1][b], target.user, target.item, target.value)
+        if target.weight is not None:
+            target.weight[:] = ratings["weight"]
 
     pieces: list[Piece] = [[]]
-    for a, sizes in enumerate(blocks.sizes):
+    for a in rows[0]:
+        sizes = blocks.sizes[a, list(rows[1])]
         # Each block's share is rounded up at worst, which the margin of one rating a block allows for.
         shares = 1 if sizes.sum() <= most else -(-int(sizes.sum()) // max(1, most - len(sizes)))
         for share in range(shares):
             for_band = [
                 segment
-                for b, size in enumerate(sizes.tolist())
+                for b, size in zip(rows[1], sizes.tolist(), strict=True)
                 for segment in _segments(
                     slice(size * share // shares, size * (share + 1) // shares), functools.partial(write, a, b)
                 )
@@ -68,15 +75,17 @@ def _by_user_band(blocks: Blocks, most: int, threads: int) -> list[Piece]:
     return [piece for piece in pieces if piece]
 
 
-def pieces_to_train(ratings: Store, most: int, seed: int, threads: int) -> list[Piece]:
+def pieces_to_train(ratings: Store, most: int, seed: int, threads: int, weighted: bool = False) -> list[Piece]:
     """Every piece has all items in their usual shares, which the rules for races rely on.
 
     A slice of the file would not do: in a file that is sorted by item, all programs would meet on a few items.
     """
+    unit = ratings.mean_weight if weighted else 1.0
     if isinstance(ratings, Coo) and len(ratings) <= most:
-        return _in_file_order(ratings, most)
+        return _in_file_order(ratings, most, unit)
     bands = min(len(ratings) * 11 // (10 * most) + 1, MOST_BANDS)  # a tenth to spare, as bands are not exactly equal
-    return _by_user_band(ratings.blocks(Plan(bands, seed, threads)), most, threads)
+    blocks = ratings.blocks(Plan(bands, seed, threads, optional=("weight",) * weighted, weight_unit=unit))
+    return by_user_band(blocks, (blocks.sides[0].members, blocks.sides[1].members), most, threads)
 
 
 def pieces_to_score(ratings: Store, most: int, threads: int) -> list[Piece]:

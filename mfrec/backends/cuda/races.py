@@ -26,3 +26,8 @@ def step_boost(shares: torch.Tensor, in_flight: int) -> torch.Tensor:
     """
     crowding = shares * (in_flight - 1) + 1e-9
     return crowding / -torch.expm1(-crowding)
+
+
+def groups_in_flight(ratings: int, items: int, most: int) -> int:
+    """For softmax. It loses no update, but the groups in flight all step from the same values, as in a minibatch."""
+    return max(1, min(most, ratings // LEAST_TURNS, items // 16))

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from mfrec.backends.base import Epoch, Rows, padded
-from mfrec.backends.cuda.arrays import TorchArrays
-from mfrec.backends.cuda.kernel import COLUMNS
+from mfrec.backends.cuda.rows import COLUMNS
+from mfrec.runtime.cuda.arrays import TorchArrays
 
 _STORED = ("bias", "prior", "reg", "updates_per_epoch")
 
@@ -17,6 +17,13 @@ class Table:
         self.state = arrays.zeros((len(groups), len(COLUMNS)), torch.float32)
         for name in _STORED:
             self.column(name)[:] = arrays.asarray(getattr(rows, name))
+        # An empty tensor has no address to give to a kernel.
+        self._adam = bool(rows.moments.shape[1])
+        self.moments = arrays.zeros((len(groups), 2, self.width) if self._adam else 1, torch.float32)
+        if self._adam:
+            self.moments[..., : self.factors] = arrays.asarray(rows.moments)
+            self.column("last_step")[:] = arrays.asarray(rows.last_step)
+        self.rated = self.column("updates_per_epoch").nonzero()[:, 0].int()
         self._store(arrays.asarray(rows.factors), arrays.asarray(rows.in_fp32).clone())
 
     def _store(self, values: torch.Tensor, in_fp32: torch.Tensor) -> None:
@@ -24,7 +31,6 @@ class Table:
         # Twice the row's index in its table, and 1 more if that is the fp32 table.
         self.places = torch.where(in_fp32, 2 * in_fp32.cumsum(0) - 1, 2 * (~in_fp32).cumsum(0) - 2).int()
         self.fp32_rows = int(in_fp32.sum())
-        # An empty tensor has no address to give to a kernel.
         self.fp32 = self.arrays.zeros((max(self.fp32_rows, 1), self.width), torch.float32)
         self.fp16 = self.arrays.zeros((max(len(in_fp32) - self.fp32_rows, 1), self.width), torch.float16)
         self.fp32[: self.fp32_rows, : self.factors] = values[in_fp32]
@@ -34,7 +40,7 @@ class Table:
         return self.state[:, COLUMNS.index(name)]
 
     def pointers(self) -> tuple[torch.Tensor, ...]:
-        return self.fp32, self.fp16, self.places, self.state, self.groups
+        return self.fp32, self.fp16, self.places, self.state, self.groups, self.moments
 
     def size(self) -> int:
         return 2 * self.width * (len(self.in_fp32) + self.fp32_rows)
@@ -68,11 +74,11 @@ class Table:
             self._store(values, in_fp32)
 
     def export(self, dtype: torch.dtype) -> Rows:
-        count = len(self.in_fp32)
+        no_moments = self.arrays.zeros((len(self.in_fp32), 0, self.factors), torch.float32)
         return Rows(
             self._all(dtype),
             **{name: self.column(name).clone() for name in _STORED},
-            last_step=self.arrays.zeros(count, torch.int32),
+            last_step=self.column("last_step").int(),
             in_fp32=self.in_fp32.clone(),
-            moments=self.arrays.zeros((count, 0, self.factors), torch.float32),
+            moments=self.moments[..., : self.factors].clone() if self._adam else no_moments,
         )

@@ -4,37 +4,54 @@ import logging
 import os
 import signal
 import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import ray
 
 from mfrec.backends.ray.worker import Worker
 from mfrec.config import Config
-from mfrec.errors import InputError
+from mfrec.errors import InputError, MfrecError, warn
+
+START_SECONDS = 600  # to wait for the cluster to place the workers
+QUIET_SECONDS = 30  # after which a wait is mentioned, even if the cluster is large enough
 
 _LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this makes Ray take the loopback address
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",  # our workers share out this machine's cards themselves
 }
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _own_cluster = False
 _idle: list[Any] = []  # workers of our own cluster, kept for the next run: one takes seconds to start
 
 
-def _start_local() -> None:
-    # Even with the dashboard and usage statistics off, Ray's API server asks three clouds' metadata services
-    # where it runs. No option prevents that, so it is not started. Counts of 0 skip the search for accelerators.
+@contextmanager
+def on_loopback() -> Iterator[dict[str, Any]]:
+    """A node that is started within this, with the options that it yields, contacts no other machine.
+
+    Even with the dashboard and usage statistics off, Ray's API server asks three clouds' metadata services where it
+    runs. No option prevents that, so it is not started. These patches are why pyproject.toml bounds Ray's version.
+    """
     with (
         mock.patch.dict(os.environ, _LOCAL_ENVIRONMENT),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
-        ray.init("local", include_dashboard=False, num_cpus=0, num_gpus=0, resources={"TPU": 0}, **_QUIET)
+        yield {"include_dashboard": False, "num_gpus": 0, "resources": {"TPU": 0}}  # counts of 0 skip the searches
 
 
-def connect(config: Config) -> dict[str, Any]:
-    """Make sure of a cluster, which then lasts as long as this process. Returns the options of a worker."""
+def _start_local() -> None:
+    with on_loopback() as options:
+        ray.init("local", num_cpus=0, **options, **_QUIET)
+
+
+def connect(config: Config) -> None:
+    """Make sure of a cluster, which then lasts as long as this process."""
     global _own_cluster
     if ray.is_initialized() and _own_cluster and config.address:
         ray.shutdown()
@@ -50,19 +67,54 @@ def connect(config: Config) -> dict[str, Any]:
             if handler is not None and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, handler)
         _own_cluster = not config.address
+
+
+def living_nodes() -> dict[str, dict[str, float]]:
+    """The resources of each."""
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def _room(cpus: float, gpus: bool) -> int:
+    """For how many workers of this size."""
+    nodes = living_nodes().values()
+    return sum(int(min(own.get("CPU", 0) / cpus, own.get("GPU", 0) if gpus else np.inf)) for own in nodes)
+
+
+def _cpus_each(config: Config, replacing: bool) -> float:
+    """After a node is lost, the workers move closer together on the others, rather than wait for a new one."""
+    sizes = [*range(config.threads, 0, -1), 1 / 2, 1 / 4, 1 / 8, 1 / 16] if replacing else []
+    return next((size for size in sizes if _room(size, config.gpus) >= config.workers), config.threads)
+
+
+def start_workers(config: Config, replacing: bool) -> list[Any]:
+    """Once all of them run. Workers that wait for room are what makes an autoscaler add nodes."""
     if _own_cluster:
-        return {"num_cpus": 0}
-    room = sum(int(node["Resources"].get("CPU", 0)) // config.threads for node in ray.nodes() if node["Alive"])
-    if room < config.workers:
-        raise InputError(
-            f"The cluster has room for {room} worker(s) of {config.threads} thread(s), not for {config.workers}. "
-            "Lower --workers or --threads."
-        )
-    return {"num_cpus": config.threads, "scheduling_strategy": "SPREAD"}
-
-
-def start_workers(count: int, options: dict[str, Any]) -> list[Any]:
-    return [_idle.pop() if _idle else ray.remote(Worker).options(**options).remote() for _ in range(count)]
+        return [
+            _idle.pop() if _idle else ray.remote(Worker).options(num_cpus=0).remote() for _ in range(config.workers)
+        ]
+    start, cpus, told, workers, placed = time.monotonic(), 0.0, False, list[Any](), False
+    try:
+        while not placed:
+            if cpus != (cpus := _cpus_each(config, replacing)):  # Ray may take some seconds to see that a node is gone
+                release_workers(workers, healthy=False)
+                kind = ray.remote(Worker).options(
+                    num_cpus=cpus, num_gpus=int(config.gpus), scheduling_strategy="SPREAD"
+                )
+                workers = [kind.remote() for _ in range(config.workers)]
+                answers = [worker.node.remote() for worker in workers]
+            waited, room = time.monotonic() - start, _room(cpus, config.gpus)
+            wanted = f"{config.workers} worker(s) of {config.threads} thread(s){' and a GPU' * config.gpus}"
+            if waited > START_SECONDS:
+                raise MfrecError(
+                    f"The cluster had no room for {wanted} in {START_SECONDS} s. Lower --workers or --threads."
+                )
+            if not told and (told := room < config.workers or waited > QUIET_SECONDS):
+                cause = f"to scale up: it has room for {room} of" if room < config.workers else "to have free room for"
+                warn(f"Waiting up to {START_SECONDS} s for the cluster {cause} {wanted}.")
+            placed = not ray.wait(answers, num_returns=len(answers), timeout=1)[1]
+    finally:
+        release_workers([] if placed else workers, healthy=False)
+    return workers
 
 
 def release_workers(workers: list[Any], healthy: bool) -> None:

@@ -1,49 +1,77 @@
-"""One Ray actor: some bands of users, their blocks, and the CPU backend's engine."""
+"""One Ray actor. Its share trains some of the users on its own device; it also serves snapshots of rows."""
+
+import os
+import zlib
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import ray
 
-from mfrec.backends.base import Epoch, Outcome
-from mfrec.backends.cpu import tables
-from mfrec.backends.cpu.engine import Bands, Engine
-from mfrec.backends.cpu.schedule import Turn
-from mfrec.config import Config
-from mfrec.data.hold.blocks import Blocks
-from mfrec.objectives.scale import Scale
+from mfrec.backends.base import Rows
+from mfrec.runtime.cuda.driver import require_torch
+from mfrec.runtime.floats import all_finite
 
 
-def _own(bands: Bands) -> Bands:
-    """A copy to train on. Arrays in the object store are read-only, and snapshots rely on their staying as they are."""
-    return {n: tables.copied(band) for n, band in bands.items()}
+def _made(rows: Rows) -> Rows:
+    return Rows(*map(np.asarray, rows))
 
 
 class Worker:
-    def begin(self, config: Config, scale: Scale, blocks: Blocks, group_counts: tuple[int, int]) -> None:
-        self.engine = Engine(config, scale, blocks, group_counts)
-        self.users: Bands = {}
+    def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    def begin(self, open_share: Callable[[Any], Any], given: Any, card: int | None) -> None:
+        if card is not None:
+            require_torch()
+            from mfrec.runtime.cuda.device import take_card
+
+            take_card(card)
+        self.share = open_share(given)
 
     def forget(self) -> None:
         vars(self).clear()
 
-    def sums(self, side: int, other: np.ndarray, weight: float) -> dict[int, np.ndarray]:
-        return self.engine.sums(side, other, weight)
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self.share, method)(*arguments)
 
-    def load(self, users: Bands) -> None:
-        self.users = _own(users)
+    def load(self, side: int, number: int, rows: Rows, groups: np.ndarray) -> Any:
+        """Users stay here, and items become a shard. Tables that are deferred are made or read now."""
+        return self.share.pack(number, _made(rows), groups) if side else self.share.hold(_made(rows), groups)
 
-    def snapshot(self) -> Bands:
-        return self.users
+    def has(self, _: object) -> bool:
+        """Ray answers this only once the object is whole, and raises the error of a call that failed to make it."""
+        return True
 
-    def sweep(self, items: Bands, epoch: Epoch, turn: Turn) -> tuple[Bands, Outcome]:
-        items = _own(items)
-        return items, self.engine.sweep(self.users, items, epoch, turn)
+    def copy(self, rows: Rows) -> Rows:
+        """Ray keeps what a worker returns on that worker's node."""
+        return rows
 
-    def promote_users(self, in_fp32: np.ndarray) -> int:
-        self.engine.promote(self.users, in_fp32)
-        return tables.factor_bytes(self.users)
+    def columns(self, rows: Rows) -> tuple[Rows, bool]:
+        """All but the large tables, and whether the factors are finite."""
+        return rows._replace(factors=None, moments=None), all_finite(rows.factors)
 
-    def promote(self, items: Bands, in_fp32: np.ndarray) -> tuple[Bands, int]:
-        self.engine.promote(items := _own(items), in_fp32)
-        return items, tables.factor_bytes(items)
+    def take(self, rows: Rows, field: str, places: np.ndarray) -> np.ndarray:
+        return getattr(rows, field).take(places, 0)
 
-    def score(self, held_out: Blocks, items: Bands) -> float:
-        return self.engine.score(held_out, self.users, items)
+    def dots(self, users: Rows, items: Rows, user: np.ndarray, item: np.ndarray) -> np.ndarray:
+        products = np.empty(len(user), np.float32)
+        for start in range(0, len(user), 4096):
+            part = slice(start, start + 4096)
+            p, q = (rows.factors[n[part]].astype(np.float32) for rows, n in ((users, user), (items, item)))
+            products[part] = np.einsum("nk,nk->n", p, q)
+        return products
+
+    def sees(self, path: str) -> bool:
+        return os.access(path, os.W_OK)
+
+    def write(self, path: str, offset: int, span: slice, order: np.ndarray, dtype: Any, *parts: np.ndarray) -> int:
+        """Row n of the parts is row order[n] of a tile. Write this span of its bytes, and return their CRC-32."""
+        tile = np.empty((len(order), *parts[0].shape[1:]), dtype)
+        tile[order] = np.concatenate(parts)
+        with open(path, "rb+") as file:
+            file.seek(offset)
+            file.write(content := tile.reshape(-1).view(np.uint8)[span].data)
+            file.flush()
+            os.fsync(file.fileno())
+        return zlib.crc32(content)

@@ -18,7 +18,7 @@ from mfrec.data.hold.record import DTYPES, OPTIONAL, REQUIRED, Columns, packed_d
 from mfrec.data.hold.store import Origin, Store, Summary, held_out_count
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike
-from mfrec.runtime.tensorfile import Format, expect
+from mfrec.runtime.tensorfile import Format, expect, facts_of
 
 PREPARED = Format("prepared index", 3, checked_from=3)
 INDEX, RATINGS = "mfrec-index.safetensors", "mfrec-ratings.bin"
@@ -32,10 +32,9 @@ def is_prepared(path: object) -> bool:
     return isinstance(path, str | os.PathLike) and any(Path(path, name).exists() for name in (INDEX, RATINGS))
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    if not path.is_file():
-        raise InputError(f"Cannot read {path}. On a cluster, every node must see the folder at this path.")
-    return path.stat().st_size, path.stat().st_mtime_ns
+def _content_of(folder: Path) -> str:
+    """The checksum of the ratings, from the index. A cluster's nodes need not agree on modification times."""
+    return facts_of(folder / INDEX).get("checksum", "")
 
 
 def checksum_of(part: np.ndarray) -> int:
@@ -62,7 +61,7 @@ class DiskBlocks(Blocks):
         self.bounds: tuple[float, float] | None = None  # that values are clipped to as they are read
         self.plan = Plan(self.bands, 0, 1, by_user=True)
         self._paths = {"ratings": folder / RATINGS} | {name: folder / OPTIONAL_FILES[name] for name in optional}
-        self._stamps = {name: _stamp(path) for name, path in self._paths.items()}
+        self.content = ""  # what the index said when the folder was opened; empty while it is being made
         self.checksums: dict[str, np.ndarray] = {}  # of each file's blocks; a folder before version 3 has none
         self._checked: set[tuple[str, int]] = set()
 
@@ -75,9 +74,11 @@ class DiskBlocks(Blocks):
 
     def _map(self, name: str, dtype: np.dtype) -> np.ndarray:
         path = self._paths[name]
-        if _stamp(path) != self._stamps[name]:
-            raise InputError(f"{path} has changed since it was opened.")
-        if self._stamps[name][0] != self.starts[-1] * dtype.itemsize:
+        if not path.is_file():
+            raise InputError(f"Cannot read {path}. On a cluster, every node must have the folder at this path.")
+        if self.content != _content_of(path.parent):
+            raise InputError(f"{path.parent} has changed since it was opened, or holds other ratings on another node.")
+        if path.stat().st_size != self.starts[-1] * dtype.itemsize:
             raise self._damage(name, "its size does not fit its index")
         return np.asarray(np.memmap(path, dtype, "r"))
 
@@ -233,6 +234,6 @@ def open_prepared(folder: PathLike) -> Prepared:
             all(side.dtype == np.int64 and side.min() >= 0 and side.sum() == starts[-1] for side in counts), "counts"
         )
         ratings.summary = Summary(counts, *(float(facts[name]) for name in Summary._fields[1:]))
-        ratings.fingerprint = str(facts["checksum"])
+        ratings.fingerprint = stored.content = str(facts["checksum"])
     len(stored.mapped)  # a missing or cut file is found now
     return ratings

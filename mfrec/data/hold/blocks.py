@@ -63,6 +63,10 @@ class Bands:
     def __getitem__(self, band: int) -> np.ndarray:
         return self.rows[self.starts[band] : self.starts[band + 1]]
 
+    @property
+    def members(self) -> dict[int, np.ndarray]:
+        return {band: self[band] for band in range(len(self))}
+
     @classmethod
     def deal(cls, counts: np.ndarray, bands: int, random: np.random.Generator) -> "Bands":
         """Deal rows by count, back and forth, which evens out both rows and ratings. Each band is shuffled."""

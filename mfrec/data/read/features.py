@@ -1,6 +1,7 @@
 """Tables of features: a header, and then one user or item a row, with its id first."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -40,7 +41,7 @@ def _text(value: Any) -> str:
 
 
 def _delimited(text: str, name: str) -> dict[str, Any]:
-    if not (rows := split_rows(text)):
+    if not (rows := split_rows(re.sub(r"\Asep=.(?=\r?\n)", "", text))):  # Excel may name its separator first
         raise InputError(f"{name} is empty.")
     header, *rows = rows
     names = header.fields
@@ -105,7 +106,7 @@ def read_features(source: Any, role: str, wanted: str | None, encoding: str, kno
     name, ids, columns = "The frame" if is_frame(source) else name_of(source), list[str](), dict[str, list[str]]()
     for part, from_text in _parts(source, encoding):
         if len(part) < 2:
-            raise InputError(f"{name} needs a column of {role} ids, and at least one of features.")
+            raise InputError(f"{name} must start with a header that names a column of {role} ids and the features.")
         if all(find_column([*part], own) is not None for own in ("user", "item", "rating")):
             raise InputError(f"{name} holds ratings. Features are one {role} a row.")
         try:

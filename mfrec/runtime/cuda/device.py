@@ -1,19 +1,27 @@
 """Finding a GPU that Torch and Triton can use, and asking it what it holds."""
 
 import ctypes
+import functools
 import os
 import shutil
 import sysconfig
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
+import triton
+import triton.language as tl
 
-from mfrec.backends.base import Unavailable
-from mfrec.backends.cuda import kernel
-from mfrec.errors import MfrecError
+from mfrec.errors import MfrecError, Unavailable
 
 WARP = 32  # threads
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@triton.jit
+def probe(flag: tl.tensor) -> None:
+    """The least kernel that shows whether Triton can compile for a GPU and launch on it."""
+    tl.store(flag, tl.load(flag) + 1)
 
 
 def interpreted() -> bool:
@@ -52,13 +60,37 @@ def find_device() -> torch.device:
     try:
         device = torch.device("cuda", torch.cuda.current_device())
         flag = torch.zeros(1, dtype=torch.int32, device=device).add_(1)
-        kernel.probe[(1,)](flag, **kernel.OPTIONS)
+        probe[(1,)](flag)
         flag.item()  # waits for both, so that an error shows now
     except Exception as error:  # the driver, the two compilers and the linker each raise a kind of their own
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         remedy = "Install builds of Torch and Triton that support this card and its driver."
         raise Unavailable(f"a trial kernel failed on the GPU ({reason})", remedy) from None
     return device
+
+
+def card_count() -> int:
+    """The interpreter stands in for any number."""
+    return 1 << 20 if interpreted() else torch.cuda.device_count()
+
+
+def take_card(number: int) -> None:
+    """Make this the current GPU. A process that Ray has given one card sees only that."""
+    if not interpreted() and torch.cuda.is_available():
+        torch.cuda.set_device(number % card_count())
+
+
+def allocating(function: Function) -> Function:
+    """Memory is budgeted once, but another process may take it at any time."""
+
+    @functools.wraps(function)
+    def explained(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except torch.OutOfMemoryError:
+            raise MfrecError("The GPU ran out of memory. See what else uses it, or try --precision fp16.") from None
+
+    return explained  # type: ignore[return-value]
 
 
 def name_of(device: torch.device) -> str:
@@ -80,9 +112,9 @@ def resident_programs(device: torch.device, compiled: Any) -> int:
     """
     if device.type != "cuda":
         return 1
-    blocks = ctypes.c_int()
+    blocks, threads = ctypes.c_int(), WARP * compiled.metadata.num_warps
     status = ctypes.CDLL("libcuda.so.1").cuOccupancyMaxActiveBlocksPerMultiprocessor(
-        ctypes.byref(blocks), ctypes.c_void_p(compiled.function), WARP, ctypes.c_size_t(compiled.metadata.shared)
+        ctypes.byref(blocks), ctypes.c_void_p(compiled.function), threads, ctypes.c_size_t(compiled.metadata.shared)
     )
     if status or blocks.value < 1:
         raise MfrecError(f"The CUDA driver finds no room for the kernel (status {status}). Use --backend cpu.")

@@ -1,7 +1,10 @@
 """Asking NVIDIA's driver for a GPU. This takes no Torch, whose import needs seconds and a gigabyte of memory."""
 
 import ctypes
+import importlib
 import sys
+
+from mfrec.errors import Unavailable, how_to_install
 
 
 def has_gpu() -> bool:
@@ -11,3 +14,11 @@ def has_gpu() -> bool:
         return False
     count = ctypes.c_int()
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+def require_torch() -> None:
+    for module in ("torch", "triton"):
+        try:
+            importlib.import_module(module)
+        except (ImportError, OSError) as error:  # OSError: a CUDA library that Torch links to is missing
+            raise Unavailable(f"{module} cannot be imported ({error})", f"{how_to_install('cuda')}.") from None

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mfrec.backends.arrays import Array, Arrays
+from mfrec.runtime.arrays import Array, Arrays
 
 
 class TorchArrays(Arrays):
@@ -17,7 +17,10 @@ class TorchArrays(Arrays):
     def asarray(self, values: Array, dtype: Any = None) -> torch.Tensor:
         if isinstance(values, torch.Tensor):
             return values.to(dtype or values.dtype)
-        return torch.tensor(values, dtype=dtype, device=self.device)
+        return torch.tensor(np.asarray(values), dtype=dtype, device=self.device)
+
+    def copy(self, values: Array) -> torch.Tensor:
+        return values.clone() if isinstance(values, torch.Tensor) else self.asarray(values)
 
     def to_numpy(self, array: Array) -> np.ndarray:
         # The best state of a resumed run comes from its checkpoint, and so is on the host already.

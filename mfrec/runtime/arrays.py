@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.runtime.floats import all_finite
 from mfrec.runtime.jit import kernel, mix
 from mfrec.runtime.threads import cut, parallel
+from mfrec.runtime.tiled import is_finite
 
 Array = Any  # of NumPy or of Torch
 
@@ -23,7 +23,7 @@ def _fill_normal(values: np.ndarray, counter: int, std: np.float32) -> None:
 
 
 class Arrays:
-    """NumPy arrays in this machine's memory. The CUDA backend lends a subclass that makes Torch tensors on its GPU.
+    """NumPy arrays in this machine's memory. A subclass makes Torch tensors on a GPU.
 
     Shared code takes functions and dtypes from `xp`, and may use only those that both libraries spell alike. It makes
     new arrays with the methods here, which know the device.
@@ -39,6 +39,10 @@ class Arrays:
         """These values on the device. They are copied only if they are elsewhere, or of another dtype."""
         return np.asarray(values, dtype)
 
+    def copy(self, values: Array) -> Array:
+        """These values on the device, in memory of their own."""
+        return np.array(values)
+
     def to_numpy(self, array: Array) -> np.ndarray:
         return array
 
@@ -46,7 +50,7 @@ class Arrays:
         return self.xp.zeros(shape, dtype=dtype, device=self.device)
 
     def all_finite(self, array: Array) -> bool:
-        return all_finite(array)
+        return is_finite(array)
 
     def uniform(self, shape: tuple[int, int], seed: list[int]) -> Array:
         """float32 values from 0 to 1."""

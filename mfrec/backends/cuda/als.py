@@ -1,0 +1,137 @@
+"""The GPU's kernels for weighted ALS, which backends/als.py describes. One program fits one row, so nothing races."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from mfrec.backends.base import padded
+from mfrec.backends.cuda import budget
+from mfrec.backends.cuda.rows import lanes_for, warps_for
+from mfrec.config import Config
+from mfrec.data.hold.sparse import Sparse
+from mfrec.runtime.arrays import Array
+from mfrec.runtime.cuda import device
+from mfrec.runtime.cuda.arrays import TorchArrays
+from mfrec.runtime.cuda.device import allocating
+from mfrec.runtime.threads import cut
+
+BLOCK = tl.constexpr(16)  # events that a program holds at a time
+_EVENT_BYTES = 16  # an index and a confidence, once by user and once by item
+
+
+@triton.jit
+def _over_events(
+    events: tl.tuple,
+    row: tl.tensor,
+    other: tl.tensor,
+    vector: tl.tensor,
+    target: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tuple:
+    """With e = q . vector - target, three sums over a row's events: of w * e * q, of w * e^2, and of w * |q|^2."""
+    lanes, places = tl.arange(0, LANES)[None, :], tl.arange(0, BLOCK)[:, None]
+    gradients, losses = tl.zeros((BLOCK, LANES), tl.float32), tl.zeros((BLOCK, 1), tl.float32)
+    sizes = tl.zeros((BLOCK, LANES), tl.float32)
+    n, stop = tl.load(events[0] + row), tl.load(events[0] + row + 1)
+    while n < stop:
+        within = n + places < stop
+        offsets, w = (
+            tl.load(events[1] + n + places, within, 0).to(tl.int64) * WIDTH,
+            tl.load(events[2] + n + places, within, 0.0),
+        )
+        q = tl.load(other + offsets + lanes, within & (lanes < WIDTH), 0.0)
+        errors = tl.sum(q * vector, 1, keep_dims=True) - target
+        gradients, losses, sizes = gradients + w * errors * q, losses + w * errors * errors, sizes + w * q * q
+        n += BLOCK
+    return tl.sum(gradients, 0, keep_dims=True), tl.sum(losses), tl.sum(sizes)
+
+
+@triton.jit(do_not_specialize=["steps"])
+def fit_rows(
+    own: tl.tensor,
+    other: tl.tensor,
+    events: tl.tuple,  # as Sparse has them
+    order: tl.tensor,  # of the rows
+    penalties: tl.tensor,
+    spectrum: tl.tensor,  # the diagonal of G
+    losses: tl.tensor,  # gets each row's, from before it is fitted
+    steps: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Steps of preconditioned conjugate gradients, as in cpu/als.py."""
+    row, lanes = tl.load(order + tl.program_id(0)), tl.arange(0, LANES)[None, :]
+    p, diagonal = tl.load(own + row * WIDTH + lanes, lanes < WIDTH, 0.0), tl.load(spectrum + lanes, lanes < WIDTH, 0.0)
+    penalty = tl.load(penalties + row)
+    gradient, loss, sizes = _over_events(events, row, other, p, 1.0, WIDTH, LANES)
+    tl.store(losses + row, loss + tl.sum(diagonal * p * p))
+    gradient += (diagonal + penalty) * p
+    preconditioner = (1 + sizes / tl.maximum(tl.sum(diagonal), 1e-30)) * diagonal + penalty
+    direction, previous = tl.zeros((1, LANES), tl.float32), tl.full((), 1, tl.float32)
+    size, taken = tl.sum(gradient * gradient / preconditioner), 0
+    while (taken < steps) & (size >= 1e-20):
+        direction = size / previous * direction - gradient / preconditioner
+        product = (diagonal + penalty) * direction + _over_events(events, row, other, direction, 0.0, WIDTH, LANES)[0]
+        step = size / tl.sum(direction * product)
+        p, gradient = p + step * direction, gradient + step * product
+        previous, size, taken = size, tl.sum(gradient * gradient / preconditioner), taken + 1
+    tl.store(own + row * WIDTH + lanes, p, lanes < WIDTH)
+
+
+class CudaKernels:
+    name = "cuda"
+
+    def __init__(self) -> None:
+        self.arrays = TorchArrays(device.find_device())
+        self.device = device.name_of(self.arrays.device)
+
+    def check_room(self, config: Config, rows: int, events: int) -> None:
+        needed = budget.fixed_bytes(config, rows) + _EVENT_BYTES * events
+        budget.check_room(
+            needed,
+            device.free_bytes(self.arrays.device),
+            "Try fewer --factors, or several cards with --backend ray --gpus.",
+        )
+
+    @allocating
+    def table(self, parts: Sequence[Array]) -> torch.Tensor:
+        table = self.arrays.zeros((sum(map(len, parts)), padded(parts[0].shape[1])), torch.float32)
+        for rows, part in zip(table.split([*map(len, parts)]), parts, strict=True):
+            rows[:, : part.shape[1]] = self.arrays.asarray(part)
+        return table
+
+    def gram(self, table: torch.Tensor) -> np.ndarray:
+        return self.arrays.to_numpy(table.T @ table)
+
+    @allocating
+    def rotate(self, table: torch.Tensor, rotation: np.ndarray) -> None:
+        on_device = self.arrays.asarray(rotation)
+        for rows in cut(len(table), budget.GATHER // table.shape[1]):
+            table[rows] = table[rows] @ on_device
+
+    @allocating
+    def solve(
+        self, own: torch.Tensor, other: torch.Tensor, spectrum: np.ndarray, events: Sparse, penalties: Array, steps: int
+    ) -> float:
+        if not len(events.indices):  # an empty tensor has no address to give to a kernel
+            return 0.0
+        width, losses = own.shape[1], self.arrays.zeros(len(own), torch.float32)
+        order = torch.diff(events.starts).argsort(descending=True)  # type: ignore[arg-type]  # the longest must not start last
+        fit_rows[(len(own),)](
+            own,
+            other,
+            tuple(events),
+            order,
+            penalties,
+            self.arrays.asarray(spectrum),
+            losses,
+            steps,
+            WIDTH=width,
+            LANES=lanes_for(width),
+            num_warps=warps_for(width),
+        )
+        return float(losses.sum(dtype=torch.float64))

@@ -1,0 +1,186 @@
+"""Running the kernels over one set of ratings. The CUDA backend has one engine, and a Ray worker one for each shard."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from mfrec.backends.base import BIAS_STEP, FP32, Epoch, Outcome, error_limit, has_row_state, padded, storage_of
+from mfrec.backends.cuda import adam, budget, races, sgd, softmax
+from mfrec.backends.cuda.feed import Feed, Uploader
+from mfrec.backends.cuda.pieces import Piece
+from mfrec.backends.cuda.rows import compile_terms, lanes_for, warps_for
+from mfrec.backends.cuda.table import Table
+from mfrec.config import AUDIENCE_FACTORS, Config
+from mfrec.data.hold.record import Columns
+from mfrec.objectives.optimizers import batch_size
+from mfrec.objectives.scale import Scale
+from mfrec.runtime.cuda import device
+from mfrec.runtime.cuda.arrays import TorchArrays
+from mfrec.runtime.threads import cut
+
+CHUNK = 128  # consecutive ratings that a program takes at a time
+POOL = 1 << 20  # negatives that are drawn for a launch, at the least, if it has as many ratings
+Arguments = dict[str, Any]
+
+
+class Engine:
+    def __init__(
+        self, config: Config, scale: Scale, weighted: bool, group_counts: tuple[int, int], arrays: TorchArrays
+    ) -> None:
+        self.config, self.scale, self.weighted, self.group_counts, self.arrays = (
+            config,
+            scale,
+            weighted,
+            group_counts,
+            arrays,
+        )
+        self.chunk, self._most_programs = CHUNK, 0  # the latter is known once the kernel is compiled
+
+    def take(self, uploader: Uploader, pieces: list[Piece], room: int) -> None:
+        """These are its ratings. As many as `room` stay on the device."""
+        self.ratings = Feed(uploader, pieces, room, self._arrange, ("weight",) * self.weighted)
+
+    def _arrange(self, number: int, piece: Columns) -> Columns:
+        """Shuffled, or by user and shuffled within each. Chunks are taken in a new order every epoch."""
+        order = self.arrays.permutation(len(piece.user), [self.config.seed, 1, number])
+        if self.config.order == "users":
+            order = order.index_select(0, piece.user.index_select(0, order).argsort(stable=True))
+        return piece.map(lambda column: column.index_select(0, order))
+
+    def add_sums(self, side: int, other: torch.Tensor, weight: float, total: torch.Tensor) -> None:
+        """As Backend.sums."""
+        for piece in self.ratings:
+            indices = piece.user, piece.item
+            for rows in cut(len(piece.value), budget.GATHER // other.shape[1]):
+                terms = other.index_select(0, indices[1 - side][rows])
+                if weight:
+                    terms.add_(piece.value[rows, None] - self.scale.mean, alpha=weight / self.scale.unit)
+                total.index_add_(
+                    0, indices[side][rows], terms.mul_(piece.weight[rows, None]) if self.weighted else terms
+                )
+
+    def in_flight(self, ratings: int, items: int) -> int:
+        """The number of programs for a piece of this size."""
+        rule = races.ratings_in_flight if self.config.objective.pointwise else races.groups_in_flight
+        return rule(ratings, items, self._most_programs)
+
+    def sweep(self, users: Table, items: Table, epoch: Epoch, before: int, total: int) -> Outcome:
+        """Train on all its ratings. They come after `before` of the `total` that this device has in an epoch."""
+        config, sizes = self.config, self.ratings.sizes
+        users.set_steps(epoch, BIAS_STEP * config.biases, 1.0)
+        shapes = [(groups if epoch.sample else 1, sgd.REPLICAS.value, users.width + 16) for groups in self.group_counts]
+        sums, loss = [self.arrays.zeros(shape, torch.float32) for shape in shapes], self.arrays.zeros((), torch.float64)
+        numbers = np.random.default_rng([config.seed, 2, epoch.number]).permutation(len(sizes)).tolist()
+        position = epoch.number * total + before
+        for n, piece in self.ratings.arranged(numbers):
+            seed = [config.seed, 4, epoch.number, n, before]
+            given, losses = self._walk(piece, users, items, seed)
+            if not config.objective.pointwise:
+                self._launch(
+                    softmax, given | self._for_softmax(items, sizes[n], seed) | {"losses": losses}, items, epoch
+                )
+            elif config.step_rule.moments:
+                self._launch(
+                    adam, given | self._for_adam(epoch, given, position, total) | {"losses": losses}, items, epoch
+                )
+            else:
+                self._launch(sgd, given | self._for_sgd(epoch) | {"outputs": (losses, *sums)}, items, epoch)
+            loss, position = loss + losses.sum(dtype=torch.float64), position + sizes[n]
+        if not epoch.sample:
+            return Outcome(float(loss))
+        kept = [*range(config.factors), users.width]
+        of_users, of_items = (self.arrays.to_numpy(side.sum(1, dtype=torch.float64))[:, kept] for side in sums)
+        return Outcome(float(loss), (of_users, of_items), None)
+
+    def _launch(self, kernel: Any, given: Arguments, items: Table, epoch: Epoch) -> None:
+        """This does not wait for the kernel."""
+        if not self._most_programs:  # a launch without chunks only compiles the kernel and loads it
+            compiled = kernel.sweep[(1,)](chunks=0, **given)
+            self._most_programs = device.resident_programs(self.arrays.device, compiled)
+        programs = min(self.in_flight(given["count"], len(items.rated)), len(given["order"]))
+        counts = items.column("updates_per_epoch")
+        boost = 1.0 if kernel is softmax else races.step_boost(counts / counts.sum(), programs)
+        items.set_steps(epoch, BIAS_STEP * self.config.biases, boost)
+        kernel.sweep[(programs,)](chunks=len(given["order"]), **given)
+
+    def _walk(self, piece: Columns, users: Table, items: Table, seed: list[int]) -> tuple[Arguments, torch.Tensor]:
+        """What every kernel takes, and room for each chunk's loss."""
+        random, storage = np.random.default_rng(seed), storage_of(self.config)
+        shift = int(random.integers(self.chunk))  # of the chunks' edges, so that each check samples other ratings
+        order = self.arrays.permutation(-(-(len(piece) + shift) // self.chunk), [*seed, 1])
+        return {
+            "ratings": tuple(piece.arrays().values()),
+            "users": users.pointers(),
+            "items": items.pointers(),
+            "order": order,
+            "count": len(piece),
+            "shift": shift,
+            "salt": int(random.integers(2**31)),
+            "WIDTH": users.width,
+            "LANES": lanes_for(users.width),
+            "CHUNK": self.chunk,
+            "STORAGE": storage,
+            "STOCHASTIC": storage != FP32 and self.config.rounding == "stochastic",
+        }, self.arrays.zeros(len(order), torch.float32)
+
+    def _for_pointwise(self, epoch: Epoch) -> Arguments:
+        config, loss = self.config, self.config.objective
+        limit = min(error_limit(config, self.scale, self.weighted), 1e30)
+        return {
+            "step": tuple(map(float, (epoch.lr, 1 - min(epoch.lr * config.reg, 1), BIAS_STEP * config.biases, limit))),
+            "scale": (float(self.scale.mean), 1 / float(self.scale.unit)),
+            "TERMS": compile_terms(loss.terms),  # type: ignore[attr-defined]
+            "UNCENTRED": loss.uncentred,  # type: ignore[attr-defined]
+            "WEIGHTED": self.weighted,
+            "FROZEN": AUDIENCE_FACTORS * config.audience_factors,
+            "num_warps": 1,
+        }
+
+    def _for_sgd(self, epoch: Epoch) -> Arguments:
+        config = self.config
+        return self._for_pointwise(epoch) | {
+            "sample_from": self.chunk - math.ceil(self.chunk * config.sample_share * epoch.sample),
+            "l1": float(config.l1),
+            "PER_ROW": has_row_state(config),
+            "SPARSE": bool(config.l1),
+            "NONNEGATIVE": config.nonnegative,
+        }
+
+    def _for_adam(self, epoch: Epoch, given: Arguments, position: int, total: int) -> Arguments:
+        first = given["order"].long() * self.chunk - given["shift"]
+        sizes = (first + self.chunk).clamp(max=given["count"]) - first.clamp(min=0)
+        own = {"positions": sizes.cumsum(0) - sizes + position, "batch": batch_size(total)}
+        # Its two moments would not fit into one warp's registers beside a wide row.
+        return self._for_pointwise(epoch) | own | {"num_warps": max(1, given["LANES"] // 256)}
+
+    def _for_softmax(self, items: Table, count: int, seed: list[int]) -> Arguments:
+        negatives, rated = self.config.negatives, len(items.rated)
+        size = -(-min(POOL, count * negatives) // rated) * rated  # each item comes up equally often
+        order = self.arrays.permutation(size, [*seed, 2])
+        wrapped = torch.arange(size + negatives + softmax.GROUP.value, device=self.arrays.device) % size
+        return {
+            "pool": items.rated[order[wrapped] % rated],
+            "pool_size": size,
+            "negatives": negatives,
+            "bias_step": float(BIAS_STEP * self.config.biases),
+            "BLOCKS": lanes_for(-(-negatives // softmax.GROUP.value)),
+            "num_warps": warps_for(padded(self.config.factors)),
+        }
+
+
+def feed_to_score(uploader: Uploader, pieces: list[Piece], room: int) -> Feed:
+    return Feed(uploader, pieces, room, lambda _, piece: piece.map(torch.clone))
+
+
+def squared_errors(ratings: Feed, users: Table, items: Table, scale: Scale) -> float:
+    total = users.arrays.zeros((), torch.float64)
+    for piece in ratings:
+        for rows in cut(len(piece), budget.GATHER // users.width):
+            u, i = piece.user[rows], piece.item[rows]
+            score = (users.gather(u) * items.gather(i)).sum(1) + users.column("bias")[u] + items.column("bias")[i]
+            # Adding 0 * score keeps an infinity, which clipping would turn into a rating.
+            prediction = (scale.mean + scale.unit * score.double()).clamp(scale.low, scale.high) + 0 * score
+            total += (prediction - piece.value[rows]).square().sum()
+    return float(total)

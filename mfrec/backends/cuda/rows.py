@@ -1,0 +1,124 @@
+"""What the training kernels share: reading and writing rows, and a pointwise loss.
+
+A table is the tuple that `Table.pointers` gives. Loops are `while`, as Triton 3.6's interpreter fails on a range of
+run-time values.
+"""
+
+import functools
+import types
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from mfrec.backends import base
+
+FP32, MIXED = tl.constexpr(base.FP32), tl.constexpr(base.MIXED)
+# The columns of a table's state: one 32-byte memory sector a row.
+COLUMNS = ("bias", "prior", "reg", "updates_per_epoch", "lr", "shrink", "bias_decay", "last_step")
+STATE = tl.constexpr(len(COLUMNS))
+BIAS, PRIOR, REG, LR, SHRINK, BIAS_DECAY, LAST_STEP = (
+    tl.constexpr(COLUMNS.index(name)) for name in ("bias", "prior", "reg", "lr", "shrink", "bias_decay", "last_step")
+)
+FACTORS32, FACTORS16, PLACES, STATES, GROUPS, MOMENTS = map(tl.constexpr, range(6))  # the parts of a table
+
+
+def lanes_for(width: int) -> int:
+    """The next power of two, as Triton's tensors need."""
+    return 1 << (width - 1).bit_length()
+
+
+def warps_for(width: int) -> int:
+    """For a kernel that holds 16 rows at a time, so that a thread has 16 of their factors, or 32 of the widest."""
+    return min(max(lanes_for(width) // 32, 1), 16)
+
+
+@functools.cache
+def compile_terms(terms: Any) -> Any:
+    """A pointwise loss's `terms` as a Triton function, in which `math` stands for Triton's own."""
+    copy = types.FunctionType(terms.__code__, {"__name__": terms.__module__, "tl": tl, "math": tl.math})
+    return triton.jit(copy)
+
+
+@triton.jit
+def _locate(places: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, STORAGE: tl.constexpr) -> tl.tuple:
+    """A row's offset in its table, in 64 bits, and whether that is the fp32 table."""
+    if STORAGE == MIXED:
+        place = tl.load(places + row)
+        return (place >> 1).to(tl.int64) * WIDTH, (place & 1) == 1
+    else:
+        return row.to(tl.int64) * WIDTH, STORAGE == FP32
+
+
+@triton.jit
+def read(table: tl.tuple, row: tl.tensor, lanes: tl.tensor, WIDTH: tl.constexpr, STORAGE: tl.constexpr) -> tl.tensor:
+    offset, in_fp32 = _locate(table[PLACES], row, WIDTH, STORAGE)
+    # .cg reads from the level 2 cache, which is where other programs' updates show.
+    if in_fp32:
+        values = tl.load(table[FACTORS32] + offset + lanes, lanes < WIDTH, 0.0, cache_modifier=".cg")
+    else:
+        values = tl.load(table[FACTORS16] + offset + lanes, lanes < WIDTH, 0.0, cache_modifier=".cg").to(tl.float32)
+    return values
+
+
+@triton.jit
+def to_fp16(values: tl.tensor, lanes: tl.tensor, noise: tl.tensor, STOCHASTIC: tl.constexpr) -> tl.tensor:
+    if STOCHASTIC:  # add 13 random bits below fp16's last, and cut them off
+        bits = (noise * ((2 * lanes + 1) * 0x2C1B3C6D).to(tl.uint32)) >> 19
+        values = ((values.to(tl.uint32, bitcast=True) + bits) >> 13 << 13).to(tl.float32, bitcast=True)
+    return values.to(tl.float16)
+
+
+@triton.jit
+def write(
+    table: tl.tuple,
+    row: tl.tensor,
+    lanes: tl.tensor,
+    values: tl.tensor,
+    noise: tl.tensor,
+    WIDTH: tl.constexpr,
+    STORAGE: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
+) -> None:
+    offset, in_fp32 = _locate(table[PLACES], row, WIDTH, STORAGE)
+    if in_fp32:
+        tl.store(table[FACTORS32] + offset + lanes, values, lanes < WIDTH)
+    else:
+        rounded = to_fp16(values, lanes, noise, STOCHASTIC)
+        tl.store(table[FACTORS16] + offset + lanes, rounded, lanes < WIDTH)
+
+
+@triton.jit
+def next_noise(noise: tl.tensor) -> tl.tensor:
+    return (noise ^ (noise >> 15)) * 0x2C9277B5 + 0x2545F491
+
+
+@triton.jit
+def next_bias(state: tl.tensor, bias: tl.tensor, gain: tl.tensor, bias_step: tl.tensor) -> tl.tensor:
+    return bias + tl.load(state + BIAS_DECAY) * (tl.load(state + PRIOR) - bias) + bias_step * gain
+
+
+@triton.jit
+def loss_terms(
+    rating: tl.tensor,
+    weight: tl.tensor,
+    score: tl.tensor,
+    scale: tl.tuple,
+    limit: tl.tensor,
+    TERMS: tl.constexpr,
+    UNCENTRED: tl.constexpr,
+) -> tl.tuple:
+    """The weighted loss of a rating as it is stored, and its limited coefficient."""
+    if UNCENTRED:
+        term, coefficient = TERMS(rating * scale[1], score + scale[0] * scale[1])
+    else:
+        term, coefficient = TERMS((rating - scale[0]) * scale[1], score)
+    return weight * term, tl.maximum(tl.minimum(weight * coefficient, limit), -limit)
+
+
+@triton.jit
+def weight_of(ratings: tl.tuple, n: tl.tensor, WEIGHTED: tl.constexpr) -> tl.tensor:
+    if WEIGHTED:
+        return tl.load(ratings[3] + n)
+    else:
+        return tl.full((), 1, tl.float32)

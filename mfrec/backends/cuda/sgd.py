@@ -1,0 +1,125 @@
+"""The fused Hogwild kernel. One program is one warp, and walks chunks of consecutive ratings."""
+
+import triton
+import triton.language as tl
+
+from mfrec.backends.cuda.rows import (
+    BIAS,
+    GROUPS,
+    LR,
+    MIXED,
+    REG,
+    SHRINK,
+    STATE,
+    STATES,
+    loss_terms,
+    next_bias,
+    next_noise,
+    read,
+    weight_of,
+    write,
+)
+
+# Copies of the gradient sums, so that programs seldom add to one address at the same time.
+REPLICAS = tl.constexpr(32)
+
+
+@triton.jit
+def _add_sample(
+    table: tl.tuple, sums: tl.tensor, row: tl.tensor, lanes: tl.tensor, gradient: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    place = sums + (tl.load(table[GROUPS] + row) * REPLICAS + tl.program_id(0) % REPLICAS) * (WIDTH + 16)
+    tl.atomic_add(place + lanes, gradient, lanes < WIDTH, sem="relaxed")
+    tl.atomic_add(place + WIDTH, tl.sum(gradient * gradient), sem="relaxed")
+
+
+@triton.jit
+def _constrained(row: tl.tensor, threshold: tl.tensor, SPARSE: tl.constexpr, NONNEGATIVE: tl.constexpr) -> tl.tensor:
+    """Moved toward 0 by the threshold, but not past it, and then kept from going below."""
+    if SPARSE:
+        row = tl.maximum(row - threshold, 0.0) + tl.minimum(row + threshold, 0.0)
+    if NONNEGATIVE:
+        row = tl.maximum(row, 0.0)
+    return row
+
+
+@triton.jit(do_not_specialize=["count", "chunks", "shift", "salt", "sample_from"])
+def sweep(
+    ratings: tl.tuple,  # user, item and value of each, and if WEIGHTED its weight
+    users: tl.tuple,
+    items: tl.tuple,
+    outputs: tl.tuple,  # each chunk's loss; the users' and the items' gradient sums
+    order: tl.tensor,  # of the chunks
+    count: tl.tensor,
+    chunks: tl.tensor,
+    shift: tl.tensor,  # chunk c holds the ratings from c * CHUNK - shift
+    salt: tl.tensor,
+    sample_from: tl.tensor,  # the place in each chunk from which gradients are summed
+    step: tl.tuple,  # lr and keep unless PER_ROW; the biases' share of the step; the limit of the error
+    l1: tl.tensor,
+    scale: tl.tuple,  # the mean rating, and 1 / unit
+    TERMS: tl.constexpr,  # from compile_terms
+    UNCENTRED: tl.constexpr,  # as the loss's record has it
+    WEIGHTED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,  # WIDTH, rounded up to a power of two
+    CHUNK: tl.constexpr,
+    STORAGE: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    FROZEN: tl.constexpr,  # leading item factors that are not trained
+    SPARSE: tl.constexpr,  # there is an L1 penalty
+    NONNEGATIVE: tl.constexpr,
+) -> None:
+    """For each rating, with e the loss's coefficient (for squared loss, r - b_u - b_i - p.q) and from the old values:
+    p = shrink_u * p + lr_u * e * q and q = shrink_i * q + lr_i * e * p, in float32.
+
+    A user's row stays in registers until the user or the chunk changes. Stores are plain: of two programs that hold
+    one row, the later wins.
+    """
+    lanes = tl.arange(0, LANES)
+    turn = tl.program_id(0)
+    while turn < chunks:
+        first = tl.load(order + turn).to(tl.int64) * CHUNK - shift
+        n, stop = tl.maximum(first, 0), tl.minimum(first + CHUNK, count)
+        u, i, r = tl.load(ratings[0] + n), tl.load(ratings[1] + n), tl.load(ratings[2] + n)
+        loss = tl.zeros((), tl.float32)
+        noise = (salt + turn * 0x3C6EF35F).to(tl.uint32)
+        while n < stop:
+            held, user_state = u, users[STATES] + u.to(tl.int64) * STATE
+            p = read(users, held, lanes, WIDTH, STORAGE)
+            lr_p, shrink_p, user_bias = step[0], step[1], tl.zeros((), tl.float32)
+            if PER_ROW:
+                lr_p, shrink_p = tl.load(user_state + LR), tl.load(user_state + SHRINK)
+                user_bias = tl.load(user_state + BIAS, cache_modifier=".cg")
+            while (n < stop) & (u == held):
+                q = read(items, i, lanes, WIDTH, STORAGE)
+                item_state = items[STATES] + i.to(tl.int64) * STATE
+                lr_q, shrink_q, item_bias = step[0], step[1], tl.zeros((), tl.float32)
+                if PER_ROW:
+                    lr_q, shrink_q = tl.load(item_state + LR), tl.load(item_state + SHRINK)
+                    item_bias = tl.load(item_state + BIAS, cache_modifier=".cg")
+                following = tl.minimum(n + 1, stop - 1)  # fetched now, so that it is here by the next turn
+                u, next_i = tl.load(ratings[0] + following), tl.load(ratings[1] + following)
+                score = user_bias + item_bias + tl.sum(p * q)
+                term, error = loss_terms(r, weight_of(ratings, n, WEIGHTED), score, scale, step[3], TERMS, UNCENTRED)
+                r = tl.load(ratings[2] + following)
+                loss += term
+                if STORAGE == MIXED:  # noqa: SIM102 (the first test is made at compile time)
+                    if n - first >= sample_from:
+                        _add_sample(users, outputs[1], held, lanes, error * q - tl.load(user_state + REG) * p, WIDTH)
+                        for_q = tl.where(lanes < FROZEN, 0.0, error * p - tl.load(item_state + REG) * q)
+                        _add_sample(items, outputs[2], i, lanes, for_q, WIDTH)
+                if PER_ROW:
+                    user_bias = next_bias(user_state, user_bias, lr_p * error, step[2])
+                    tl.store(item_state + BIAS, next_bias(item_state, item_bias, lr_q * error, step[2]))
+                noise = next_noise(noise)
+                moved = _constrained(shrink_q * q + lr_q * error * p, lr_q * l1, SPARSE, NONNEGATIVE)
+                write(items, i, lanes, tl.where(lanes < FROZEN, q, moved), noise, WIDTH, STORAGE, STOCHASTIC)
+                p = _constrained(shrink_p * p + lr_p * error * q, lr_p * l1, SPARSE, NONNEGATIVE)
+                i, n = next_i, n + 1
+            write(users, held, lanes, p, noise, WIDTH, STORAGE, STOCHASTIC)
+            if PER_ROW:
+                tl.store(user_state + BIAS, user_bias)
+        tl.store(outputs[0] + turn, loss)
+        turn += tl.num_programs(0)

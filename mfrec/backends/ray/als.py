@@ -1,0 +1,130 @@
+"""Lists on Ray: each worker fits a run of the users and a run of the items, and is sent all of the other side."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+
+from mfrec.backends import als
+from mfrec.backends.base import Epoch, Job, Outcome, Rows
+from mfrec.backends.ray.cluster import connect
+from mfrec.backends.ray.solver import RaySolver
+from mfrec.config import Config
+from mfrec.data.hold.blocks import Bands
+from mfrec.data.hold.sparse import Sparse
+
+Basis = tuple[np.ndarray, np.ndarray]  # as als.eigenbasis gives it
+
+
+class Assignment(NamedTuple):
+    config: Config
+    rows: int  # of both tables
+    events: list[Sparse]  # of this worker's users, and of its items
+
+
+class AlsShare:
+    """Its items are a shard, as Rows."""
+
+    def __init__(self, given: Assignment) -> None:
+        self._config, self._kernels = given.config, _kernels_for(given.config)
+        self._kernels.check_room(given.config, given.rows, max(len(side.indices) for side in given.events))
+        self._events = [Sparse(*map(self._kernels.arrays.copy, side)) for side in given.events]
+
+    def hold(self, users: Rows, groups: np.ndarray) -> None:
+        self._users = users
+
+    def held(self) -> Rows:
+        return self._users
+
+    def pack(self, number: int, items: Rows, groups: np.ndarray) -> Rows:
+        return items
+
+    def unpack(self, number: int, shard: Rows) -> Rows:
+        return shard
+
+    def _with(self, rows: Rows, table: Any) -> Rows:
+        return rows._replace(
+            factors=np.ascontiguousarray(self._kernels.arrays.to_numpy(table[:, : self._config.factors]))
+        )
+
+    def _rotated(self, rows: Rows, basis: Basis) -> Any:
+        self._kernels.rotate(table := self._kernels.table([rows.factors]), basis[1])
+        return table
+
+    def _fitted(self, side: int, rows: Rows, basis: Basis, others: tuple[Rows, ...]) -> tuple[Any, float]:
+        kernels, table = self._kernels, self._rotated(rows, basis)
+        other, penalties = kernels.table([own.factors for own in others]), als.penalties_of(rows, kernels.arrays)
+        return table, kernels.solve(table, other, basis[0], self._events[side], penalties, als.STEPS)
+
+    def gram_of_users(self) -> np.ndarray:
+        return self._kernels.gram(self._kernels.table([self._users.factors]))
+
+    def rotate_users(self, basis: Basis) -> Rows:
+        self._users = self.rotate(self._users, basis)
+        return self._users
+
+    def rotate(self, rows: Rows, basis: Basis) -> Rows:
+        return self._with(rows, self._rotated(rows, basis))
+
+    def fit_items(self, shard: Rows, basis: Basis, *users: Rows) -> tuple[Rows, np.ndarray]:
+        """The new shard, and its Gram matrix."""
+        table, _ = self._fitted(1, shard, basis, users)
+        return self._with(shard, table), self._kernels.gram(table)
+
+    def fit_users(self, basis: Basis, *items: Rows) -> float:
+        table, loss = self._fitted(0, self._users, basis, items)
+        self._users = self._with(self._users, table)
+        return loss
+
+
+def _kernels_for(config: Config) -> als.Kernels:
+    if config.gpus:
+        from mfrec.backends.cuda.als import CudaKernels
+
+        return CudaKernels()
+    from mfrec.backends.cpu.als import CpuKernels
+
+    return CpuKernels(config.threads)
+
+
+def _shared_out(events: Sparse, workers: int) -> Bands:
+    """Runs of rows with about equal work. A row costs about as much as four events."""
+    cost = events.starts + 4 * np.arange(len(events.starts))
+    return Bands(
+        np.arange(len(cost) - 1, dtype=np.int32), cost.searchsorted(cost[-1] * np.arange(workers + 1) // workers)
+    )
+
+
+def _of_rows(events: Sparse, first: int, stop: int) -> Sparse:
+    own = slice(events.starts[first], events.starts[stop])
+    return Sparse(events.starts[first : stop + 1] - own.start, events.indices[own], events.weights[own])
+
+
+class RayAls(RaySolver):
+    def __init__(self, job: Job) -> None:
+        connect(config := job.config)
+        events = als.events_by_row(job)
+        shares = _shared_out(events[0], config.workers), _shared_out(events[1], config.workers)
+        parts = (
+            [_of_rows(events[side], *shares[side].starts[n : n + 2]) for side in (0, 1)] for n in range(config.workers)
+        )
+        super().__init__(job, shares, AlsShare, (Assignment(config, sum(map(len, job.counts)), own) for own in parts))
+
+    def _basis(self, grams: Any) -> Basis:
+        return als.eigenbasis(np.sum(ray.get(list(grams)), 0), self.job.config.factors)
+
+    def _sweep(self) -> Outcome:
+        """As AlsSolver.run_epoch."""
+        crew, calls = self.crew, [worker.call for worker in self.crew.workers]
+        basis = self._basis(call.remote("gram_of_users") for call in calls)
+        users = [call.remote("rotate_users", basis) for call in calls]
+        fitted = [
+            call.options(num_returns=2).remote("fit_items", shard, basis, *users)
+            for call, shard in zip(calls, crew.shards, strict=True)
+        ]
+        basis = self._basis(gram for _, gram in fitted)
+        crew.shards = [call.remote("rotate", shard, basis) for call, (shard, _) in zip(calls, fitted, strict=True)]
+        return Outcome(sum(ray.get([call.remote("fit_users", basis, *crew.shards) for call in calls])))
+
+    def run_epoch(self, epoch: Epoch) -> Outcome:
+        return self.crew.change(self._sweep)

@@ -1,0 +1,55 @@
+"""What one worker of a cluster is given for SGD, and what it must do with that on its own device."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from mfrec.backends.base import Epoch, Outcome, Rows
+from mfrec.config import Config
+from mfrec.data.hold.blocks import Blocks
+from mfrec.objectives.scale import Scale
+
+Shard = Any  # some bands of items in NumPy arrays, in whatever form suits the device
+
+
+class Assignment(NamedTuple):
+    """A worker's users, and each shard of items, are runs of bands. Their rows are numbered from 0, band after band."""
+
+    config: Config
+    scale: Scale
+    group_counts: tuple[int, int]
+    blocks: Blocks  # with those of other users empty
+    users: range
+    shards: list[range]
+
+    def rows(self, side: int, bands: range) -> dict[int, np.ndarray]:
+        starts = self.blocks.sides[side].starts
+        return {n: np.arange(starts[n], starts[n + 1], dtype=np.int32) - int(starts[bands.start]) for n in bands}
+
+
+class Holder(Protocol):
+    """The users stay with a worker, and shards of items come and go. It never changes a shard that it is given."""
+
+    def hold(self, users: Rows, groups: np.ndarray) -> None: ...
+
+    def held(self) -> Rows: ...
+
+    def pack(self, number: int, items: Rows, groups: np.ndarray) -> Shard: ...
+
+    def unpack(self, number: int, shard: Shard) -> Rows: ...
+
+
+class Share(Holder, Protocol):
+    def sums(self, side: int, other: np.ndarray, weight: float) -> dict[int, np.ndarray]:
+        """As Backend.sums, for each band with ratings."""
+
+    def sweep(self, number: int, shard: Shard, epoch: Epoch, turn: Any, progress: float) -> tuple[Shard, Outcome]:
+        """`progress` is the share of the epoch that is over."""
+
+    def promote_users(self, in_fp32: np.ndarray) -> None: ...
+
+    def promote(self, shard: Shard, in_fp32: np.ndarray) -> Shard: ...
+
+    def watch(self, name: str, ratings: Blocks) -> None: ...
+
+    def score(self, name: str, number: int, shard: Shard) -> float: ...

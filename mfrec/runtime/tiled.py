@@ -1,0 +1,106 @@
+"""Tables that this process never holds whole: they are on a cluster's workers, in a file, or not made yet."""
+
+import math
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mfrec.runtime.floats import all_finite
+from mfrec.runtime.threads import cut
+
+TILE_BYTES = 1 << 24
+
+
+class Tiled(ABC):
+    """Indexing chooses rows and moves no values. `np.asarray` fetches them."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    travels = False  # whether another process can fetch the values from a pickled copy
+
+    @abstractmethod
+    def __getitem__(self, rows: Any) -> "Tiled": ...
+
+    @abstractmethod
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray: ...
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def tiles(self) -> Iterator[np.ndarray]:
+        for rows in cut(len(self), max(1, TILE_BYTES * len(self) // max(self.nbytes, 1))):
+            yield np.asarray(self[rows])
+
+    def all_finite(self) -> bool:
+        return all(map(all_finite, self.tiles()))
+
+    def dots(self, other: "Tiled") -> np.ndarray:
+        """The product of each row with the other's, in float32."""
+        return np.einsum("nk,nk->n", np.asarray(self, np.float32), np.asarray(other, np.float32))
+
+    def crc(self) -> int:
+        total = 0
+        for tile in self.tiles():
+            total = zlib.crc32(tile.reshape(-1).view(np.uint8).data, total)
+        return total
+
+    def write_into(self, path: Path, offset: int) -> int:
+        """Put its bytes at this place in an existing file. Returns their CRC-32."""
+        total = 0
+        with path.open("rb+") as file:
+            file.seek(offset)
+            for tile in self.tiles():
+                file.write(content := tile.reshape(-1).view(np.uint8).data)
+                total = zlib.crc32(content, total)
+        return total
+
+
+class Deferred(Tiled):
+    """The result of `make(*columns)`. Each column has an entry for each row, so any of the rows can be made alone."""
+
+    travels = True
+
+    def __init__(
+        self, make: Callable[..., np.ndarray], columns: list[np.ndarray], row: tuple[int, ...], dtype: Any
+    ) -> None:
+        self._make, self._columns, self.shape, self.dtype = make, columns, (len(columns[0]), *row), np.dtype(dtype)
+
+    def __getitem__(self, rows: Any) -> "Deferred":
+        return Deferred(self._make, [column[rows] for column in self._columns], self.shape[1:], self.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self._make(*self._columns) if self.size else np.empty(self.shape, self.dtype), dtype)
+
+
+def is_finite(table: np.ndarray | Tiled) -> bool:
+    return table.all_finite() if isinstance(table, Tiled) else all_finite(table)
+
+
+def _times(a: int, b: int) -> int:
+    """The product of two polynomials modulo CRC-32's, with x^0 in the highest bit."""
+    product = 0
+    for bit in range(31, -1, -1):
+        product ^= b * (a >> bit & 1)
+        b = b >> 1 ^ 0xEDB88320 * (b & 1)
+    return product
+
+
+def joined_crc(first: int, second: int, length: int) -> int:
+    """The CRC-32 of two runs of bytes, from each one's own and the length of the second."""
+    power = 1 << 23  # x^8, which moves on by one byte
+    while length:
+        first = _times(power, first) if length & 1 else first
+        power, length = _times(power, power), length >> 1
+    return first ^ second

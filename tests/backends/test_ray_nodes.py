@@ -1,0 +1,47 @@
+"""On a cluster of several nodes, which is joined by its address."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import mfrec
+from tests.helpers import ONE_CLUSTER
+
+ray = pytest.importorskip("ray")
+
+from mfrec.backends.ray import cluster, crew  # noqa: E402
+from tests.backends.nodes import cluster_of  # noqa: E402
+
+pytestmark = ONE_CLUSTER
+SETTINGS = {"factors": 32, "epochs": 6, "reg": 0.02, "threads": 1}
+
+
+def test_a_run_waits_for_its_third_node_and_survives_losing_it(sample, monkeypatch, tmp_path):
+    with cluster_of(2) as nodes:
+        settings = {"backend": "ray", "address": nodes.cluster.address, "workers": 3, "test": sample[1], **SETTINGS}
+        with monkeypatch.context() as patch:
+            patch.setattr(cluster, "START_SECONDS", 0.5)
+            with pytest.warns(match="room for 2 of 3 worker"), pytest.raises(mfrec.MfrecError, match="no room"):
+                mfrec.train(sample[0], **settings)
+
+        adding, told = threading.Thread(target=lambda: nodes.all.append(nodes.add())), []
+        monkeypatch.setattr(cluster, "warn", lambda text: (told.append(text), adding.start()))
+        monkeypatch.setattr(crew, "SNAPSHOT_SECONDS", 0)
+        with mfrec.Trainer(sample[0], **settings) as trainer:
+            adding.join()
+            monkeypatch.setattr(cluster, "warn", told.append)
+            team = trainer._loop.backend.crew
+            assert "to scale up" in told[0] and len(set(team.nodes)) == 3
+            start = trainer._loop.export()
+            unbroken = [record["test_rmse"] for record in trainer]
+            trainer._loop.restart(start)
+            for _ in range(3):
+                next(trainer)
+            nodes.kill(nodes.all[2])
+            with pytest.warns(mfrec.MfrecWarning, match="worker died"):
+                assert [record["test_rmse"] for record in trainer] == pytest.approx(unbroken[3:], abs=1e-6)
+            assert len(team.nodes) == 3 and len(set(team.nodes)) == 2
+            trainer.save(tmp_path / "model")
+            np.testing.assert_array_equal(mfrec.load(tmp_path / "model").item_factors, trainer.model().item_factors)
+    assert unbroken[-1] == pytest.approx(mfrec.train(sample[0], **SETTINGS).evaluate(sample[1]).rmse, abs=0.005)
