@@ -45,6 +45,7 @@ REAL = [
     "nightly",
     "exchange",
     "races",
+    "nodes",
 ]
 
 

@@ -23,6 +23,8 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+from gpu_lists import list_lines  # noqa: E402
+
 import mfrec  # noqa: E402
 from mfrec.backends.cuda import budget  # noqa: E402
 from mfrec.config import BASELINES, Config  # noqa: E402
@@ -116,15 +118,15 @@ def copy_bandwidth(size):
 
 def sweep_rows(train, test, settings, tiny):
     loop = open_loop(train, test, **settings)
-    backend, start = loop.backend, loop.export()
+    engine, start = loop.backend.engine, loop.export()
     next(loop.epochs())  # the backend learns how many programs fit when it first launches its kernel
-    usual, chunk = backend.in_flight(len(train)), backend.chunk
+    usual, chunk = engine.in_flight(len(train), len(train.ids[1])), engine.chunk
     others = [(max(1, int(usual * share)), chunk) for share in (0.25, 0.5, 2)] + [(usual, 32), (usual, 512)]
-    for in_flight, backend.chunk in [(usual, chunk)] + ([] if tiny else others):
-        backend.in_flight = lambda _, count=in_flight: count
+    for in_flight, engine.chunk in [(usual, chunk)] + ([] if tiny else others):
+        engine.in_flight = lambda *_, count=in_flight: count
         loop.restart(start)
         points = curve(loop)
-        yield f"| {in_flight} | {backend.chunk} | {rate(train, points) / 1e9:.2f} | {points[-1][1]:.4f} |"
+        yield f"| {in_flight} | {engine.chunk} | {rate(train, points) / 1e9:.2f} | {points[-1][1]:.4f} |"
 
 
 def whole_run(train, epochs, **settings):
@@ -185,6 +187,8 @@ def shape_lines(name, shape, bandwidth, tiny, in_time):
         yield result_row("CPU backend", train, curve(open_loop(train, test, backend="cpu", **common)), target)
     if in_time():
         yield from whole_run_lines(train, 1 if tiny else 20)
+    if in_time():
+        yield from list_lines(train, lambda **settings: open_loop(train, test, **settings), timed, DEVICE, tiny)
     for label in ("fp32",) if tiny else ("fp32", "fp16 stochastic"):
         if in_time():
             yield f"\n| {label}: ratings in flight | Chunk | Billion updates/s | Last RMSE |\n|---|---|---|---|"

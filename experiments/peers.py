@@ -17,6 +17,7 @@ PACKAGES = [
     "lightfm-next",
     "myfm",
     "pandas",
+    "psutil",
     "ray",
     "torch==2.13.0",
     "triton",

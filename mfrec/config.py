@@ -255,6 +255,16 @@ class Config(Settings):
         return self.time and self.goal != "lists"
 
     @property
+    def on_ratings_as_given(self) -> bool:
+        """Whether SGD fits the values as they are stored. A backend can then stream them, and score them by its rows."""
+        return self.by_sgd and not self.timed and not self.objective.log_odds
+
+    @property
+    def plain_sgd(self) -> bool:
+        """Whether it trains with the usual kernel."""
+        return self.by_sgd and self.objective.pointwise and not self.step_rule.moments
+
+    @property
     def by_sgd(self) -> bool:
         return self.solver == "sgd" and self.objective.solver == "sgd"
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import mfrec
+from tests import support_table
 from tests.helpers import ONE_CLUSTER, ROOT, spawn
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -58,3 +59,8 @@ def test_everything_public_is_in_the_manual():
     members = [name for own in (mfrec.Model, mfrec.Ratings, mfrec.Trainer) for name in vars(own) if name[0] != "_"]
     text = (ROOT / "docs/python.md").read_text()
     assert [name for name in [*mfrec.__all__, *members] if name.replace("item_", "user_") not in text] == []
+
+
+def test_the_table_of_what_goes_with_what_is_the_codes():
+    text = support_table.PAGE.read_text()
+    assert text == support_table.with_table(text) and "| `--goal lists` | yes | yes | yes | yes | no |" in text

@@ -53,9 +53,8 @@ def open_backend(job: Job) -> Backend:
 def _suits_a_gpu(job: Job) -> bool:
     """GPU_WORK is an estimate for plain SGD. The other kernels run on a GPU only when that is asked for."""
     config = job.config
-    plain = config.by_sgd and config.objective.pointwise and not config.step_rule.moments
     large = len(job.ratings) * config.factors * config.epochs >= GPU_WORK
-    return plain and large and os.environ.get("TRITON_INTERPRET") != "1"
+    return config.plain_sgd and large and os.environ.get("TRITON_INTERPRET") != "1"
 
 
 def _open_cpu(job: Job) -> "Solver":

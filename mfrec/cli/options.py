@@ -1,7 +1,7 @@
 """Flags made from the settings in config.py, and the arguments that several commands share."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import Field, fields
 from typing import Annotated, Any
 
@@ -25,7 +25,7 @@ TableOut = Annotated[
 ]
 
 
-def _option(setting: Field[Any], name: str, with_default: bool) -> Any:
+def _option(setting: Field[Any], name: str, with_default: bool, leading: bool) -> Any:
     """The annotation from which typer makes a flag. A setting's first name, if it has been renamed, is not shown."""
     rule, flag = rule_of(setting), name.replace("_", "-")
     text = f"{rule.help} One of {', '.join(rule.choices)}." if rule.choices else rule.help
@@ -35,7 +35,7 @@ def _option(setting: Field[Any], name: str, with_default: bool) -> Any:
         f"--{flag}/--no-{flag}" if rule.kind is bool else f"--{flag}",
         help=text if with_default else text.partition(" Default:")[0],
         metavar={int: "N", float: "X", object: "FILE", bool: None}.get(rule.kind, "TEXT"),
-        rich_help_panel=rule.panel,
+        rich_help_panel=None if leading else rule.panel,
         show_default=False,
         hidden=name != setting.name,
     )
@@ -47,10 +47,11 @@ def with_flags(
     only: Collection[str] = (),
     without: Collection[str] = (),
     defaults: Collection[str] | None = None,
+    leading: Sequence[str] = (),
 ) -> Callable[[Any], Any]:
     """Give a command's `**settings` one flag for each field. A flag that is not given arrives as None.
 
-    `defaults` names the flags whose help shows its default, if not all do.
+    `defaults` names the flags whose help shows its default, if not all do. The help starts with those in `leading`.
     """
 
     def decorate(command: Any) -> Any:
@@ -61,10 +62,13 @@ def with_flags(
                 continue
             with_default = defaults is None or setting.name in defaults
             for name in filter(None, (setting.name, FIRST_NAMES.get(setting.name))):
-                annotation = command.__annotations__[name] = _option(setting, name, with_default)
+                annotation = command.__annotations__[name] = _option(setting, name, with_default, name in leading)
                 parameters.append(
                     inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
                 )
+        # Typer passes them all by name, so they may come in any order.
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters]
+        parameters.sort(key=lambda p: leading.index(p.name) if p.name in leading else len(leading))
         command.__signature__ = signature.replace(parameters=parameters)
         return command
 

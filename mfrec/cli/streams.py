@@ -5,7 +5,7 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any, cast
 
 from mfrec.errors import MfrecError
 
@@ -48,3 +48,8 @@ def printing_results() -> Iterator[None]:
         # Windows reports a pipe without a reader as an invalid argument.
         if not isinstance(error, BrokenPipeError) and not (sys.platform == "win32" and error.errno == errno.EINVAL):
             raise MfrecError(f"Cannot write to standard output: {error.strerror}.") from None
+
+
+def keeping_results_clean() -> contextlib.AbstractContextManager[Any]:
+    """Within this, what a library prints becomes a note. Ray tells of a lost node on standard output."""
+    return contextlib.redirect_stdout(cast(IO[str], Notes()))

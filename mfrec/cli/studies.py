@@ -8,6 +8,7 @@ import typer
 
 from mfrec.cli.options import ConfigFile, Json, RatingsOrSample, merged, ratings_or_sample, with_flags
 from mfrec.cli.output import check_out, flat_baselines, note, print_facts, print_rows
+from mfrec.cli.streams import keeping_results_clean
 from mfrec.config import Config, Reading, Run, Study, sort_settings
 from mfrec.errors import InputError, MfrecError
 
@@ -36,13 +37,15 @@ def tune(
     study, run, *_ = sort_settings(settings, Study, Run, Config, Reading)
     check_out(out, *(ratings or ()), config, run.test, run.validation, run.user_features, run.item_features)
     tuner = Tuner(ratings_or_sample(ratings), {k: v for k, v in settings.items() if k not in vars(study)})
-    result = tuner.tune(start + study.budget, study.trials, note)
+    with keeping_results_clean():
+        result = tuner.tune(start + study.budget, study.trials, note)
     if result["trials"] < min(FEW_TRIALS, study.trials or FEW_TRIALS):
         note(f"Only {result['trials']} trial(s) ran. Raise --budget or --trials, or fix fewer settings.")
     if out:
         write_yaml(out, result["config"])
         note(f"Wrote the settings. Use them with: mfrec train RATINGS --config {out}")
-    result |= tuner.test(result["config"]) | {"seconds": time.monotonic() - start, "synthetic": not ratings}
+    with keeping_results_clean():
+        result |= tuner.test(result["config"]) | {"seconds": time.monotonic() - start, "synthetic": not ratings}
     print_facts(result, json, result | flat_baselines(result) | result["config"] | {"synthetic": None})
 
 
@@ -74,12 +77,13 @@ def experiment(
         note(f"warning: There will be tables only. {error} Then run this command again; finished runs are kept.")
         with_page = False
     results, total = [], len(plan.data) * len(plan.variants) * len(plan.seeds)
-    for result, kept in run_experiment(plan, out):
-        results.append(result)
-        metric = "ndcg" if result.get("ndcg") is not None else "rmse"
-        outcome = f"failed: {result['error']}" if result["error"] else f"{metric} {result[metric]:.4f}"
-        name = "{dataset}, {variant}, seed {seed}".format(**result)
-        note(f"{len(results)}/{total} {name}: {outcome}{' (kept from before)' * kept}")
+    with keeping_results_clean():
+        for result, kept in run_experiment(plan, out):
+            results.append(result)
+            metric = "ndcg" if result.get("ndcg") is not None else "rmse"
+            outcome = f"failed: {result['error']}" if result["error"] else f"{metric} {result[metric]:.4f}"
+            name = "{dataset}, {variant}, seed {seed}".format(**result)
+            note(f"{len(results)}/{total} {name}: {outcome}{' (kept from before)' * kept}")
     tables.write_csv_tables(results, Path(out))
     if with_page:
         report.write_report(plan.name, results, Path(out, "report.html"), Path(out, "figures"))

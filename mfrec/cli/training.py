@@ -17,6 +17,7 @@ from mfrec.cli.options import (
 )
 from mfrec.cli.output import check_out, flat_baselines, note, print_facts
 from mfrec.cli.progress import follow
+from mfrec.cli.streams import keeping_results_clean
 from mfrec.config import (
     DEFAULT_HOLDOUT,
     FEATURE_SETTINGS,
@@ -33,7 +34,9 @@ from mfrec.errors import InputError
 from mfrec.objectives.losses import LOSSES
 
 
-@with_flags(Run, Study, Config, Reading, without=["budget", "trials"])
+@with_flags(
+    Run, Study, Config, Reading, without=["budget", "trials"], leading=["out", "goal", "test", "quick", "backend"]
+)
 def train(
     ratings: RatingsOrSample = None,
     config: ConfigFile = None,
@@ -42,7 +45,12 @@ def train(
     json: Json = False,
     **flags: Any,
 ) -> None:
-    """Train a model, and report its RMSE or the quality of its lists on held-out ratings."""
+    """Train a model, and report its RMSE or the quality of its lists on held-out ratings.
+
+    The defaults need no tuning, so most runs take only the first few options, as in:
+
+    mfrec train ratings.csv --goal lists --out model.safetensors
+    """
     settings = merged(config, flags)
     folds = Study(folds=settings.pop("folds", None)).folds
     run = sort_settings(settings, Config, Reading, Run)[2]
@@ -56,9 +64,10 @@ def train(
 
         check_report_works()
     source = ratings_or_sample(ratings)
-    result = (
-        _cross_validate(source, folds, settings, flags, out) if folds else _train_once(source, settings, flags, out)
-    )
+    with keeping_results_clean():
+        result = (
+            _cross_validate(source, folds, settings, flags, out) if folds else _train_once(source, settings, flags, out)
+        )
     result["synthetic"] = not ratings
     if report:
         from mfrec.studies.report import report_runs

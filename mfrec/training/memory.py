@@ -23,7 +23,7 @@ def estimate(ratings: int, rows: int, config: Config) -> float:
 
 
 def check_fits(store: Store, config: Config) -> None:
-    streams = config.by_sgd and not config.timed and not config.objective.log_odds
+    streams = config.on_ratings_as_given
     ratings, rows, limit = 0 if store.on_disk and streams else len(store), sum(map(len, store.ids)), memory_limit()
     if (size := estimate(ratings, rows, config)) <= limit:
         return

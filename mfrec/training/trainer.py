@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from mfrec.backends import check_runnable
-from mfrec.config import Config, Ranking, Reading, Run, sort_settings
+from mfrec.config import Config, Reading, Run, sort_settings
 from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.store import Store
 from mfrec.data.hold.weighting import uses_weights
@@ -20,31 +20,23 @@ from mfrec.errors import MfrecError
 from mfrec.model.metrics import (
     Metrics,
     baselines_of,
-    measure_ranking,
-    prediction_errors,
-    rmse_of_biases,
-    rmse_of_mean,
     warn_if_worse_than_mean,
 )
 from mfrec.model.model import Model, weights_of
-from mfrec.model.weights import Weights
 from mfrec.runtime.files import PathLike
 from mfrec.runtime.host import check_memory, cpu_count, using_threads
 from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.yamlfile import over_config
-from mfrec.training.biases import biases_alone
 from mfrec.training.checkpoint import Checkpoint, claim
 from mfrec.training.clock import Clock
 from mfrec.training.finish import to_weights, usual_trend
 from mfrec.training.goal import warn_of_idle_columns, with_goal
-from mfrec.training.initial import device_counts, initial_state
+from mfrec.training.initial import initial_state
+from mfrec.training.judges import judging, ranker_for, simpler_models
 from mfrec.training.loop import Loop, Record, Start
 from mfrec.training.memory import check_fits
 from mfrec.training.pilot import resolve_for
 from mfrec.training.quick import quick_settings
-
-if TYPE_CHECKING:
-    from mfrec.model.ranking import Ranker
 
 PATIENCE_SHARE = 0.05  # of the training ratings, for patience without a validation file
 
@@ -86,7 +78,7 @@ class Trainer:
             resuming = self._run.resume and os.path.exists(self._run.checkpoint)
             self._loop = self._resume(asked) if resuming else self._begin(asked)
         with self._clock.phase("evaluate"):
-            self._baselines = self._simpler_models()
+            self._baselines = simpler_models(self._held.get("test"), self._loop)
         self._model: Model | None = None
         self._status = _Status.READY
 
@@ -126,22 +118,6 @@ class Trainer:
 
         return features_for(self._train, self._run, reading.encoding)
 
-    def _simpler_models(self) -> dict[str, float] | None:
-        """The test RMSE of the mean rating, and of biases that are fitted without factors."""
-        test, loop = self._held.get("test"), self._loop
-        if (
-            test is None
-            or not loop.config.objective.predicts_ratings
-            or not loop.config.by_sgd
-            or loop.timeline
-            or loop.config.objective.log_odds
-        ):
-            return None
-        biases = biases_alone(loop.backend, loop.job, device_counts(loop.backend, loop.job)[1])
-        users, items = (ours.find(theirs.names) for ours, theirs in zip(self._train.ids, test.ids, strict=True))
-        scale = loop.job.scale._replace(mean=self._train.summary.mean)
-        return {"mean": rmse_of_mean(test, scale.mean), "biases": rmse_of_biases(test, (users, items), biases, scale)}
-
     def _begin(self, asked: Config) -> Loop:
         return self._open_loop(resolve_for(self._train, asked, self._run), initial_state)
 
@@ -157,35 +133,13 @@ class Trainer:
         return loop
 
     def _open_loop(self, config: Config, start: Start) -> Loop:
-        judges = [self._validation_ndcg] if self._ranks and "validation" in self._held else []
-        watched = self._held
-        if watched and config.objective.predicts_ratings and self._beyond_rows:
-            judges, watched = [self._held_out_errors, *judges], {}
+        watched, judges = judging(self._held, config, self._run)
         return Loop(self._train, config, watched, self._clock, start, judges=judges, features=self._features)
-
-    @property
-    def _beyond_rows(self) -> bool:
-        """Whether a prediction takes more than the rows that a backend has, so that only a model can be scored."""
-        asked = self._asked
-        return bool(asked.objective.log_odds or asked.timed or not asked.by_sgd or any(self._features))
-
-    def _held_out_errors(self, loop: Loop) -> Record:
-        weights, record = to_weights(loop.last_state, loop, keep_seen=False), Record()
-        for name, store in self._held.items():
-            errors = prediction_errors(weights, store, loop.config)
-            record |= {f"{name}_{key}": errors[key] for key in ("rmse", "log_loss") if key in errors}
-        return record
 
     @property
     def _ranks(self) -> bool:
         """Whether this run is judged by its lists."""
         return self._run.metric(self._asked) == "ndcg"
-
-    def _validation_ndcg(self, loop: Loop) -> Record:
-        ranker = _ranker(to_weights(loop.export, loop, keep_seen=True), loop)
-        options, relevant = Ranking(self._run.top), self._run.relevant
-        found = measure_ranking(ranker, self._held["validation"], options, relevant, baselines=False)
-        return {"validation_ndcg": found["ndcg"]}
 
     @functools.cached_property
     def _fingerprints(self) -> dict[str, str]:
@@ -280,7 +234,7 @@ class Trainer:
         model = self.model() if self._ranks or self._status is _Status.CLOSED else self._model_in_place()
         with self._clock.phase("evaluate"), using_threads(self._threads):
             test = self._held.get("test")
-            ranker = _ranker(weights_of(model), loop) if self._ranks and test is not None else None
+            ranker = ranker_for(weights_of(model), loop) if self._ranks and test is not None else None
             metrics = Metrics() if test is None else model._measure(test, self._run, ranker)
             metrics = replace(metrics, baselines=self._baselines or metrics.baselines)
         warn_if_worse_than_mean(metrics)
@@ -298,13 +252,6 @@ class Trainer:
             "config": self.config,
             "history": self.history,
         }
-
-
-def _ranker(weights: Weights, loop: Loop) -> "Ranker":
-    """A run on a GPU measures its lists there."""
-    from mfrec.model.ranking import Ranker
-
-    return Ranker(weights, loop.config.objective, loop.backend.name)
 
 
 class Overview(NamedTuple):

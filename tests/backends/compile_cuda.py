@@ -28,7 +28,7 @@ OTHER_KERNELS = [{"optimizer": "adam"}, {"loss": "softmax"}, {"goal": "lists", "
 # For every card: each kernel in each storage, and the SGD kernel with all that it can be asked for.
 VARIANTS = [{}, HALF, HALF | {"precision": "mascot"}, *OTHER_KERNELS, *(own | HALF for own in OTHER_KERNELS[:2])]
 VARIANTS += [{"loss": "logistic", "likes_from": 2, "weights": [1, 2, 3], "l1": 0.1, "nonnegative": True}]
-# For the oldest card and the H100, the rest too.
+# For the H100, the rest too.
 MORE = [{"loss": name, "likes_from": 2} for name, loss in LOSSES.items() if loss.pointwise and name != "squared"]
 MORE += [{"precision": p, "rounding": "nearest"} for p in ("fp16", "mascot")]
 MORE += [{"precision": p, "optimizer": "sgd", "biases": False, "reg_count": 0} for p in ("fp32", "fp16", "mascot")]
@@ -45,7 +45,7 @@ def usage_of(compiled):
         usage = subprocess.run([tool, "-res-usage", cubin.name], capture_output=True, text=True, check=True).stdout
     found = {name.lower(): int(size) for name, size in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
     vector_loads = len(re.findall(r"ld\.global(\.cg)?\.v[24]", compiled.asm["ptx"]))
-    return {**found, "vector_loads": vector_loads, "kernel": compiled.name, "shared": compiled.metadata.shared}
+    return {**found, "vector_loads": vector_loads, "warps": compiled.metadata.num_warps}
 
 
 class Compiling:
@@ -65,13 +65,23 @@ def main(capability, variants):
     device.find_device = lambda: torch.device("cpu")
     for module, name in ((sgd, "sweep"), (adam, "sweep"), (softmax, "sweep"), (als, "fit_rows")):
         setattr(module, name, Compiling(getattr(module, name), compiled))
-    device.probe.warmup(torch.zeros(1, dtype=torch.int32), grid=(1,))
+    device.probe.warmup(torch.zeros(1, dtype=torch.int32), grid=(1,), **device.OPTIONS)
     for variant in variants:
         compiled.clear()
         settings = {"factors": 128, "epochs": 3, "first_check": 1} | variant
         ratings = mfrec.Ratings.from_arrays([1, 1, 2], [1, 2, 2], [1, 2, 3], weights=settings.pop("weights", None))
         mfrec.train(ratings, backend="cuda", **settings)
-        print(json.dumps({**settings, "compilations": len(compiled), **usage_of(compiled.pop())}), flush=True)
+        print(
+            json.dumps(
+                {
+                    "variant": variant,
+                    "factors": settings["factors"],
+                    "compilations": len(compiled),
+                    **usage_of(compiled.pop()),
+                }
+            ),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

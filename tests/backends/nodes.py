@@ -1,7 +1,8 @@
 """A Ray cluster of several nodes, all on this machine's loopback."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import psutil
 import ray
 from ray.cluster_utils import Cluster
 
@@ -19,8 +20,12 @@ class Nodes:
         return self.cluster.add_node(num_cpus=1, **self._options, **more)
 
     def kill(self, node):
-        """With SIGKILL, so that it hands nothing over."""
+        """With all of its processes and by SIGKILL, so that it hands nothing over."""
+        children = psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True)
         self.cluster.remove_node(node, allow_graceful=False)
+        for process in children:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @contextmanager

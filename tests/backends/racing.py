@@ -2,6 +2,7 @@
 
 All programs move in step. In each turn every one of them reads its item's row before any writes, so of the updates
 that meet on a row only the last survives. A user's row is held from the start of a run to its end, as in the kernel.
+Softmax loses no update: all programs work out their group's steps from the same values, and then all are added.
 """
 
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import numba
 import numpy as np
 import torch
 
-from mfrec.backends.cuda import sgd
+from mfrec.backends.cuda import sgd, softmax
 from mfrec.backends.cuda.rows import COLUMNS
 from mfrec.runtime.cuda import device
 
@@ -66,6 +67,82 @@ def _race(programs, user, item, value, users, items, user_state, item_state, sta
     return loss
 
 
+@numba.njit(fastmath={"reassoc", "contract"})
+def _steps_of_group(p, group, positives, items, item_state, bias_step, gains, gradient):
+    """Fills in each item's gain, and the user's gradient."""
+    for n, i in enumerate(group):
+        score = item_state[i, BIAS]
+        for f in range(len(p)):
+            score += p[f] * items[i, f]
+        gains[n] = score
+    peak = gains[positives : len(group)].max()
+    shares = np.exp(gains[positives : len(group)] - peak)
+    gains[:positives] = 1 / (1 + np.exp(gains[:positives] - peak) / shares.sum())
+    gains[positives : len(group)] = -gains[:positives].sum() * shares / shares.sum()
+    gradient[:], score_per_step = 0, (p * p).sum() + bias_step
+    for n, i in enumerate(group):
+        for f in range(len(p)):
+            gradient[f] += gains[n] * items[i, f]
+        gains[n] *= item_state[i, LR] / (1 + item_state[i, LR] * abs(gains[n]) * score_per_step)
+
+
+@numba.njit(fastmath={"reassoc", "contract"})
+def _in_step(
+    programs, user, item, users, items, user_state, item_state, starts, stops, pool, draws, negatives, bias_step
+):
+    turn, (at, stop, sizes) = np.arange(programs) - programs, np.zeros((3, programs), np.int64)
+    held, moves = np.empty((2, programs, users.shape[1]), np.float32)
+    groups, gains = np.empty((programs, 16 + negatives), np.int32), np.empty((programs, 16 + negatives), np.float32)
+    before, biases = np.empty((programs, 16, users.shape[1]), np.float32), np.empty((programs, 16), np.float32)
+    while turn.min() < len(starts):
+        for n in range(programs):
+            if at[n] == stop[n]:
+                turn[n] += programs
+                if turn[n] >= len(starts):
+                    continue
+                at[n], stop[n] = starts[turn[n]], stops[turn[n]]
+            u = user[at[n]]
+            sizes[n] = size = (user[at[n] : min(at[n] + min(16, negatives), stop[n])] == u).sum()
+            group, held[n] = groups[n, : size + negatives], users[u]
+            group[:size], group[size:] = item[at[n] : at[n] + size], pool[draws[at[n]] : draws[at[n]] + negatives]
+            before[n, :size], biases[n, :size] = items[group[:size]], item_state[group[:size], BIAS]
+            _steps_of_group(held[n], group, size, items, item_state, bias_step, gains[n], moves[n])
+            moves[n] *= user_state[u, LR] / (1 + user_state[u, LR] * np.sqrt((moves[n] ** 2).sum()))
+            moves[n] += (user_state[u, SHRINK] ** size - 1) * held[n]
+        for n in np.flatnonzero(at < stop):
+            users[user[at[n]]] += moves[n]
+            for place, i in enumerate(groups[n, : sizes[n] + negatives]):
+                state, gain = item_state[i], gains[n, place]
+                state[BIAS] += bias_step * gain
+                for f in range(items.shape[1]):
+                    items[i, f] += gain * held[n, f]
+                if place < sizes[n]:
+                    state[BIAS] += state[BIAS_DECAY] * (state[PRIOR] - biases[n, place])
+                    items[i] += (state[SHRINK] - 1) * before[n, place]
+            at[n] += sizes[n]
+
+
+class _Softmax:
+    """For fp32. It reports no loss."""
+
+    def __getitem__(self, grid):
+        def launch(ratings, users, items, order, count, chunks, shift, salt, pool, pool_size, CHUNK, **given):
+            first = order.numpy()[:chunks].astype(np.int64) * CHUNK - shift
+            _in_step(
+                grid[0],
+                *(column.numpy() for column in ratings[:2]),
+                *(table[part].numpy() for part in (0, 3) for table in (users, items)),
+                *(np.maximum(first, 0), np.minimum(first + CHUNK, count), pool.numpy()),
+                *(
+                    (np.arange(count) * softmax.SCATTER.value + salt) % pool_size,
+                    given["negatives"],
+                    np.float32(given["bias_step"]),
+                ),
+            )
+
+        return launch
+
+
 class _Sweep:
     """For fp32, and rows that have a state of their own."""
 
@@ -88,6 +165,7 @@ def simulated_gpu(programs):
     """Within this, --backend cuda trains as on a card that runs this many programs at once."""
     with (
         mock.patch.object(sgd, "sweep", _Sweep()),
+        mock.patch.object(softmax, "sweep", _Softmax()),
         mock.patch.object(device, "find_device", lambda: torch.device("cpu")),
         mock.patch.object(device, "resident_programs", lambda *_: programs),
     ):

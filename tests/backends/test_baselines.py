@@ -66,7 +66,7 @@ def unrounded(p, q, rating):
 
 def trained(start, visits, gradients_of):
     users, items = (rows.factors.copy() for rows in start)
-    for user, item, rating, *_ in visits:
+    for user, item, rating in ((own["user"], own["item"], own["rating"]) for own in visits):
         for row, gradient in zip(
             (users[user], items[item]), gradients_of(users[user], items[item], rating), strict=True
         ):

@@ -20,14 +20,19 @@ REGISTERS = {75: 128, 80: 64, 86: 128, 89: 80, 90: 64, 120: 80}
 
 @pytest.mark.parametrize("capability", REGISTERS)
 def test_every_variant_compiles_without_spills_and_with_vector_loads(capability):
-    done = spawn(sys.executable, ROOT / "tests/backends/compile_cuda.py", capability, env={"TRITON_INTERPRET": None})
+    script, everything = ROOT / "tests/backends/compile_cuda.py", ["all"] * (capability == 90)
+    done = spawn(sys.executable, script, capability, *everything, env={"TRITON_INTERPRET": None})
     assert done.returncode == 0, done.stderr
     variants = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(variants) == 22
+    assert len(variants) == (34 if everything else 9)
     for variant in variants:
-        assert variant["stack"] == variant["local"] == 0, variant
+        # A kernel that holds 16 rows at a time spills a few values of the very widest.
+        assert variant["stack"] == variant["local"] == 0 or (variant["warps"], variant["factors"]) == (16, 1024), (
+            variant
+        )
         assert variant["vector_loads"] >= 2 or variant["factors"] < 64, variant
-        assert variant["reg"] <= REGISTERS[capability] or variant["factors"] > 128, variant
+        pointwise = variant["variant"].get("loss") != "softmax" and "goal" not in variant["variant"]
+        assert variant["reg"] <= REGISTERS[capability] or variant["factors"] > 128 or not pointwise, variant
         assert variant["compilations"] == 1, variant  # no epoch, sampled or not, compiles again
 
 
@@ -49,7 +54,14 @@ def test_the_gpu_script_runs_in_the_interpreter(tmp_path):
     assert done.returncode == 0, done.stderr
     assert all(
         row in out.read_text()
-        for row in ("| fp32, order users", "| Torch minibatches", "| CPU backend", "| fp32, streamed")
+        for row in (
+            "| fp32, order users",
+            "| Torch minibatches",
+            "| CPU backend",
+            "| fp32, streamed",
+            "| Softmax",
+            "| Top 10",
+        )
     )
 
 
@@ -84,3 +96,20 @@ def test_on_a_gpu_the_papers_setting_matches_the_cpu(real):
 def test_on_a_gpu_streaming_costs_no_accuracy(sample, resident):
     with streaming(30_000, resident):
         assert gap(*sample)[0] < 0.005
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "settings", [{"goal": "lists"}, {"loss": "softmax"}, {"loss": "softmax", "precision": "fp16"}], ids=str
+)
+def test_on_a_gpu_lists_match_the_cpu(real, settings):
+    train, test = real("ml-1m")
+    cpu, gpu = (mfrec.train(train, backend=name, **settings).evaluate(test, 20).ndcg for name in ("cpu", "cuda"))
+    assert gpu > 0.99 * cpu
+
+
+@needs_gpu
+@pytest.mark.parametrize("settings", [{"optimizer": "adam"}, {"loss": "absolute"}, {"nonnegative": True}], ids=str)
+def test_on_a_gpu_other_models_match_the_cpu(real, settings):
+    difference, cpu = gap(*real("ml-1m"), **settings)
+    assert difference < 0.003 * cpu

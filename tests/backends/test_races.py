@@ -47,14 +47,23 @@ def test_each_rule_is_needed(cost_of_races, monkeypatch, rule, without):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU draws other initial values than the simulation")
-def test_with_one_program_the_simulation_is_the_shipped_kernel():
+@pytest.mark.parametrize("loss", [{}, {"loss": "softmax", "negatives": 16}], ids=["squared", "softmax"])
+def test_with_one_program_the_simulation_is_the_shipped_kernel(loss):
     ratings = mfrec.Ratings.from_arrays(np.arange(200) % 9, np.arange(200) % 23, np.arange(200) % 5)
-    settings = {"backend": "cuda", "factors": 32, "epochs": 2, "init_std": 0.1}
+    settings = {"backend": "cuda", "factors": 32, "epochs": 2, "init_std": 0.1, **loss}
     shipped = mfrec.train(ratings, **settings)
     with simulated_gpu(1):
         simulated = mfrec.train(ratings, **settings)
     for name in ("user_factors", "item_factors", "user_biases", "item_biases"):
         np.testing.assert_allclose(getattr(simulated, name), getattr(shipped, name), atol=1e-5)
+
+
+def test_softmax_loses_nothing_to_the_groups_in_flight(sample, monkeypatch):
+    monkeypatch.setattr(races, "ratings_in_flight", lambda *_: 100)
+    settings = {"loss": "softmax", "factors": 16, "epochs": 10, "negatives": 32, "threads": 1}
+    with simulated_gpu(100):
+        cpu, gpu = (mfrec.train(sample[0], backend=own, **settings).evaluate(sample[1]) for own in ("cpu", "cuda"))
+    assert gpu.ndcg == pytest.approx(cpu.ndcg, rel=0.03)
 
 
 def test_ratings_in_flight_follow_the_data():

@@ -104,11 +104,12 @@ def test_workers_start_checkpoint_resume_and_save_their_own_rows(small, tmp_path
     settings = {"backend": "ray", "threads": 1, "holdout": 0.3, "reg": 0.02} | settings | {"factors": 33, "epochs": 5}
     with mfrec.Trainer(small, checkpoint=tmp_path / "c", **settings) as trainer:
         next(trainer), next(trainer), next(trainer)
+    assert largest_fetch() == 0
     with mfrec.Trainer(small, checkpoint=tmp_path / "c", resume=True, **settings) as trainer:
         list(trainer)
         trainer.save(tmp_path / "model")
         report = trainer.report()
-        assert largest_fetch() == 0
+        assert largest_fetch() <= 5000  # the driver has verified the checkpoint, a tile at a time
     saved, test = mfrec.load(tmp_path / "model", mmap=True), small.split(0.3)[1]
     assert same_factors(saved, trainer.model()) and same_factors(saved, mfrec.train(small, **settings))
     assert report["rmse"] == pytest.approx(saved.evaluate(test).rmse, rel=1e-6) and report["test"]["cold"]
@@ -126,10 +127,10 @@ def test_files_that_the_workers_cannot_see_pass_through_the_driver(small, tmp_pa
         monkeypatch.undo()
         assert 0 < largest_fetch() <= 5000 and same_factors(mfrec.load(tmp_path / "model"), trainer.model())
 
-    def only_here(*arguments, read=layout._rows_in_file, driver=os.getpid()):
-        if os.getpid() != driver:
-            raise FileNotFoundError
-        return read(*arguments)
+    read, driver = layout._rows_in_file, os.getpid()
+
+    def only_here(*arguments):
+        return read(*arguments) if os.getpid() == driver else open(tmp_path / "missing")  # noqa: SIM115
 
     monkeypatch.setattr(layout, "_rows_in_file", only_here)
     assert same_factors(mfrec.train(small, resume=True, **settings), trainer.model())

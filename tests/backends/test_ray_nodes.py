@@ -1,7 +1,5 @@
 """On a cluster of several nodes, which is joined by its address."""
 
-import threading
-
 import numpy as np
 import pytest
 
@@ -25,11 +23,10 @@ def test_a_run_waits_for_its_third_node_and_survives_losing_it(sample, monkeypat
             with pytest.warns(match="room for 2 of 3 worker"), pytest.raises(mfrec.MfrecError, match="no room"):
                 mfrec.train(sample[0], **settings)
 
-        adding, told = threading.Thread(target=lambda: nodes.all.append(nodes.add())), []
-        monkeypatch.setattr(cluster, "warn", lambda text: (told.append(text), adding.start()))
+        told = []
+        monkeypatch.setattr(cluster, "warn", lambda text: (told.append(text), nodes.all.append(nodes.add())))
         monkeypatch.setattr(crew, "SNAPSHOT_SECONDS", 0)
         with mfrec.Trainer(sample[0], **settings) as trainer:
-            adding.join()
             monkeypatch.setattr(cluster, "warn", told.append)
             team = trainer._loop.backend.crew
             assert "to scale up" in told[0] and len(set(team.nodes)) == 3

@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -79,6 +80,19 @@ def test_a_terminal_gets_a_table_in_which_ids_cannot_act(write, tmp_path):
     subprocess.run([*MFREC, "predict", tmp_path / "model", write("[red]u\x1b[2J,i0\n")], stdout=theirs, check=True)
     shown = os.read(ours, 10_000).decode()
     assert "[red]u\\x1b[2J" in shown and "\x1b[2J" not in shown and "," not in shown
+
+
+def test_the_help_of_train_starts_with_the_usual_flags(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    flags = re.findall(r"(?m)^\W+(--[a-z]+)", cli("train", "--help").out)
+    assert flags[:5] == ["--out", "--goal", "--test", "--quick", "--backend"]
+
+
+def test_what_a_library_prints_stays_out_of_the_results(cli, monkeypatch):
+    step = mfrec.Trainer.__next__
+    monkeypatch.setattr(mfrec.Trainer, "__next__", lambda trainer: print("a node is lost") or step(trainer))
+    result = cli("train", "--epochs=1", "--factors=4", "--json")
+    assert result.json["rmse"] and "a node is lost" in result.err
 
 
 def test_help_imports_nothing_heavy():

@@ -150,7 +150,7 @@ def test_each_oddity_gets_one_note(ratings, table, note):
     [
         ("", "is empty"),
         ("item,genres\n", "has no items"),
-        ("item\n1\n2\n", "at least one of features"),
+        ("item\n1\n2\n", "ids and the features"),
         ("1,Comedy\n2,Drama\n", "no header"),
         ("item,genres\n1,Comedy\n2,Drama,1990\n", "line 3: there are 3 fields"),
         ("item,genres\n1,Comedy\n,Drama\n", "row 2: the item id is missing"),

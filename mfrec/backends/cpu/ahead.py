@@ -46,7 +46,7 @@ def compile_for(variant: Variant, expected: int) -> None:
 def compiling_ahead(asked: Config, source: Any) -> Iterator[None]:
     """Does nothing once the kernels are cached, or where it cannot be known yet which the run will need."""
     config = asked.resolved()
-    plain = config.by_sgd and config.objective.pointwise and not config.step_rule.moments and not config.quick
+    plain = config.plain_sgd and not config.quick
     useful = plain and config.backend in ("auto", "cpu") and cpu_count() > 1
     files = [path for path in as_list(source) if isinstance(path, str) and os.path.isfile(path)]
     expected = sum(map(os.path.getsize, files)) // BYTES_PER_RATING

@@ -133,5 +133,6 @@ class CudaKernels:
             WIDTH=width,
             LANES=lanes_for(width),
             num_warps=warps_for(width),
+            **device.OPTIONS,
         )
         return float(losses.sum(dtype=torch.float64))

@@ -63,8 +63,7 @@ class Engine:
 
     def in_flight(self, ratings: int, items: int) -> int:
         """The number of programs for a piece of this size."""
-        rule = races.ratings_in_flight if self.config.objective.pointwise else races.groups_in_flight
-        return rule(ratings, items, self._most_programs)
+        return races.ratings_in_flight(ratings, items, self._most_programs)
 
     def sweep(self, users: Table, items: Table, epoch: Epoch, before: int, total: int) -> Outcome:
         """Train on all its ratings. They come after `before` of the `total` that this device has in an epoch."""
@@ -123,6 +122,7 @@ class Engine:
             "CHUNK": self.chunk,
             "STORAGE": storage,
             "STOCHASTIC": storage != FP32 and self.config.rounding == "stochastic",
+            **device.OPTIONS,
         }, self.arrays.zeros(len(order), torch.float32)
 
     def _for_pointwise(self, epoch: Epoch) -> Arguments:

@@ -1,7 +1,7 @@
 """The two rules that keep races from costing accuracy.
 
 The kernel's stores are plain, so of the updates that meet on one row only the last survives. The rules were chosen in
-a simulation of that, which tests/backends/test_races.py keeps.
+a simulation of that, which tests/backends/test_races.py keeps. Softmax adds atomically, and so takes only the first.
 """
 
 import torch
@@ -26,8 +26,3 @@ def step_boost(shares: torch.Tensor, in_flight: int) -> torch.Tensor:
     """
     crowding = shares * (in_flight - 1) + 1e-9
     return crowding / -torch.expm1(-crowding)
-
-
-def groups_in_flight(ratings: int, items: int, most: int) -> int:
-    """For softmax. It loses no update, but the groups in flight all step from the same values, as in a minibatch."""
-    return max(1, min(most, ratings // LEAST_TURNS, items // 16))

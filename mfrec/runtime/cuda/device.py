@@ -15,6 +15,7 @@ import triton.language as tl
 from mfrec.errors import MfrecError, Unavailable
 
 WARP = 32  # threads
+OPTIONS = {"enable_fp_fusion": True}  # of every launch; Triton is changing its default
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -60,7 +61,7 @@ def find_device() -> torch.device:
     try:
         device = torch.device("cuda", torch.cuda.current_device())
         flag = torch.zeros(1, dtype=torch.int32, device=device).add_(1)
-        probe[(1,)](flag)
+        probe[(1,)](flag, **OPTIONS)
         flag.item()  # waits for both, so that an error shows now
     except Exception as error:  # the driver, the two compilers and the linker each raise a kind of their own
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

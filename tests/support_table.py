@@ -1,0 +1,46 @@
+"""The manual's table of what goes with what, from the checks that refuse a run: python -m tests.support_table"""
+
+import re
+
+from mfrec.backends.support import conflict
+from mfrec.config import BASELINES, Config
+from mfrec.objectives.losses import LOSSES
+from mfrec.objectives.optimizers import OPTIMIZERS
+from tests.helpers import ROOT
+
+PAGE = ROOT / "docs/commands.md"
+ROWS = [{"goal": loss.goal} if loss.goal == "lists" else {"loss": name} for name, loss in LOSSES.items()] + [
+    {"optimizer": name} for name in OPTIMIZERS if name != Config().optimizer
+]
+ROWS += [{"solver": "gibbs"}, {"time": True}, {"l1": 0.01}, {"nonnegative": True}, {"deterministic": True}]
+ROWS += [{"precision": name, "optimizer": "sgd", "biases": False} for name in BASELINES]
+COLUMNS = {
+    **{name: {"backend": name} for name in ("cpu", "cuda", "ray")},
+    "ray `--gpus`": {"backend": "ray", "gpus": True},
+    **{name: {"precision": name} for name in ("fp16", "switch", "mascot")},
+    "adam": {"optimizer": "adam"},
+}
+
+
+def _flags(settings):
+    words = (
+        f"--{'no-' * (own is False)}{name}" + f" {own}" * (type(own) is not bool) for name, own in settings.items()
+    )
+    return f"`{' '.join(words)}`"
+
+
+def _cell(row, column):
+    if any(row.get(name, value) != value for name, value in column.items()):
+        return ""
+    return "no" if conflict(Config(**row | column).resolved()) else "yes"
+
+
+def with_table(text):
+    lines = [["", *COLUMNS], ["---"] * (len(COLUMNS) + 1)]
+    lines += [[_flags(row), *(_cell(row, column) for column in COLUMNS.values())] for row in ROWS]
+    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return re.sub(r"(?s)(?<=<!-- support -->\n).*?(?=<!-- /support -->)", table, text)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_table(PAGE.read_text()))
