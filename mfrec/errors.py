@@ -87,7 +87,18 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def how_to_install(extra: str) -> str:
-    return f"In mfrec's folder, run: pip install '.[{extra}]'"
+    """By the names of the extra's own packages, as mfrec itself may have come from a folder, a wheel or a URL."""
+    from importlib import metadata
+
+    try:
+        wanted = [
+            own.partition(";")[0].strip()
+            for own in metadata.requires("mfrec") or ()
+            if re.search(f"extra == .{extra}.", own)
+        ]
+    except metadata.PackageNotFoundError:  # it runs from a checkout
+        wanted = [f".[{extra}]"]
+    return f"It comes with mfrec's extra {extra!r}; or run: pip install {' '.join(map(repr, wanted))}"
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:

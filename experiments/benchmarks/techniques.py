@@ -44,7 +44,7 @@ def equal_rows(coo):
 
     def run_epoch(epoch):
         def sweep(share):
-            return engine.sweep({n: users[n] for n in share}, items, epoch, Turn()).loss
+            return engine.sweep({n: users[n] for n in share}, items, epoch, Turn(), 0).loss
 
         return Outcome(sum(parallel(sweep, share_out(len(users), THREADS), THREADS)))
 

@@ -78,13 +78,8 @@ class AlsSolver:
     """With both tables on one device."""
 
     def __init__(self, job: Job, kernels: Kernels) -> None:
-        self.job, self._kernels, self.name, self.device, self.arrays = (
-            job,
-            kernels,
-            kernels.name,
-            kernels.device,
-            kernels.arrays,
-        )
+        self.job, self._kernels = job, kernels
+        self.name, self.device, self.arrays = kernels.name, kernels.device, kernels.arrays
         kernels.check_room(job.config, sum(map(len, job.counts)), len(job.ratings))
         self._events = [Sparse(*map(self.arrays.asarray, side)) for side in events_by_row(job)]
         self._tables: list[Array] = []

@@ -52,6 +52,8 @@ def conflict(config: Config) -> str | None:
     """Why these settings do not go together, if they do not."""
     if config.solver == "gibbs" and config.patience:
         return "--solver gibbs takes no --patience: it averages its epochs, so more of them never overfit."
+    if config.solver == "gibbs" and config.goal:
+        return f"--solver gibbs samples a model of ratings, so it does not go with --goal {config.goal}."
     needs_of = {
         "backend": BACKEND_NEEDS.get(config.backend, {}),
         "optimizer": config.step_rule.needs,

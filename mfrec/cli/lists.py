@@ -60,8 +60,9 @@ def recommend(
     if (cold := unknown_users(loaded, names)).any():
         example = names[int(cold.argmax())].as_py()
         note(f"{cold.sum():,} unknown user(s), such as {example!r}, get popular items; the column 'cold' marks them.")
-    if LOSSES[loaded.config["loss"]].predicts_ratings:
-        note("These items are in order of predicted rating. For what people would pick, train with --goal lists.")
+    if (loss := LOSSES[loaded.config["loss"]]).predicts_ratings:
+        order = "the log odds of a like" if loss.log_odds else "predicted rating"
+        note(f"These items are in order of {order}. For what people would pick, train with --goal lists.")
     listing = _listing(loaded, options, reading, candidates, exclude, titles)
     print_rows(recommendation_tables(loaded, names, listing), out)
 

@@ -33,6 +33,8 @@ def _introduce(trainer: "Trainer", facts: "Overview", asked: Config, run: Run) -
     chosen = " (chosen by --backend auto)" if asked.backend == "auto" else ""
     note(f"Training on {data['ratings']:,} ratings by {data['users']:,} users of {data['items']:,} items{repeats}.")
     note(f"Backend: {trainer.config['backend']}, {facts.device}{chosen}.")
+    if facts.features:
+        note(f"Features come from the column(s) {', '.join(map(repr, facts.features))}.")
     if asked.patience and run.validation is None:
         note(f"--patience goes by {facts.held_out['validation']:,} more ratings, set aside from the training ones.")
     if trainer.config["goal"] == "lists":

@@ -111,14 +111,26 @@ def _train_once(source: Any, settings: dict[str, Any], flags: dict[str, Any], ou
             share = f"{which}{DEFAULT_HOLDOUT:.0%}"
             note(f"Holding out {share} of the ratings to test on. --holdout 0 trains on all of them.")
         follow(trainer, asked, run)
-        if out and by_default and config.goal == "lists":
-            # Lists from a model that lacks the newest events would be stale, and would hold items that users have seen.
-            train_on_all(trainer).save(out)
-            note(f"Saved a model of all the ratings, trained with the same settings, to {out}.")
-        elif out:
+        # Lists from a model that lacks the newest events would be stale, and would hold items that users have seen.
+        again = out and by_default and config.goal == "lists"
+        if out and not again:
             trainer.save(out)
             note(f"Saved the model to {out}.")
-        return trainer.report()
+        report = trainer.report()
+    _point_out_newcomers(report, overview(trainer).split)
+    if out and again:  # only now, as the first run has held a GPU's memory or a cluster's workers
+        train_on_all(trainer).save(out)
+        note(f"Saved a model of all the ratings, trained with the same settings, to {out}.")
+    return report
+
+
+def _point_out_newcomers(report: dict[str, Any], split: str) -> None:
+    test = report["test"]
+    if split == "time" and report.get("ndcg") is not None and 2 * test["cold"] > test["ratings"]:
+        note(
+            f"{test['cold'] / test['ratings']:.0%} of the test pairs have a user or an item that came after training, "
+            "and new users just get what is popular now. --split last measures the lists of known users."
+        )
 
 
 def _cross_validate(

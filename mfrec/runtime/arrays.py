@@ -31,6 +31,7 @@ class Arrays:
 
     xp: ModuleType = np
     device: Any = "cpu"
+    deferring = False  # whether large tables should be Deferred, for other processes to make
 
     def __init__(self, threads: int) -> None:
         self.threads = threads

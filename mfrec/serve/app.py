@@ -108,6 +108,8 @@ def make_app(holder: Holder) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     def bad_request(_: Request, error: RequestValidationError) -> JSONResponse:
         """FastAPI's own answer repeats the input, and fails on a NaN in it."""
+        if isinstance(error.body, bytes):  # as from curl -d
+            return _refusal(422, "The body must be JSON, with the header Content-Type: application/json.")
         return _refusal(422, "; ".join(f"{'.'.join(map(str, own['loc']))}: {own['msg']}" for own in error.errors()[:5]))
 
     @app.get("/health")

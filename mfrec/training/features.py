@@ -34,8 +34,8 @@ class Features:
         self._counts, places = counts[self._rated], table.ids.find(ids.take(self._rated).names)
         self._listed = places < len(table.ids)
         _tell_of_matches(table.name, role, table.ids, ids.take(self._rated), self._listed)
-        self._columns = fit_encoding(table, places[self._listed], bool(wanted))
-        self.matrix = encoded(self._columns, table)
+        self.columns = fit_encoding(table, places[self._listed], bool(wanted))
+        self.matrix = encoded(self.columns, table)
         self.of_rated = self.matrix[places * self._listed].multiply(self._listed[:, None]).tocsr()
         self._ridge: Ridge | None = None  # for the profile
 
@@ -75,7 +75,7 @@ class Features:
         if self._ridge is None:
             damping = PROFILE_DAMPING * config.objective.predicts_ratings
             self._ridge = Ridge(self.of_rated, self._listed * self._counts / (self._counts + damping))
-        return Profile(self._columns, self._ridge.fit_rows(side.factors, biases))
+        return Profile(self.columns, self._ridge.fit_rows(side.factors, biases))
 
 
 def _tell_of_matches(name: str, role: str, listed_ids: IdMap, rated_ids: IdMap, listed: np.ndarray) -> None:

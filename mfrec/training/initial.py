@@ -42,7 +42,7 @@ def random_rows(
     xp, count, row = arrays.xp, len(counts), (config.step_rule.moments, config.factors)
     dtype = xp.float32 if in_fp32.any() else xp.float16
     leading = arrays.zeros((count, 0), dtype) if leading is None else leading
-    if config.backend == "ray":
+    if arrays.deferring:
         factors = Deferred(
             partial(_on_a_worker, config, dtype, side), [np.arange(count), counts, leading], row[1:], dtype
         )

@@ -9,6 +9,7 @@ from mfrec.data.hold.store import Store
 from mfrec.model.metrics import measure_ranking, prediction_errors, rmse_of_biases, rmse_of_mean
 from mfrec.model.weights import Weights
 from mfrec.training.biases import biases_alone
+from mfrec.training.clock import Clock
 from mfrec.training.finish import to_weights
 from mfrec.training.initial import device_counts
 from mfrec.training.loop import Loop, Record
@@ -50,11 +51,14 @@ def _validation_ndcg(validation: Store, run: Run, loop: Loop) -> Record:
     return {"validation_ndcg": found["ndcg"]}
 
 
-def simpler_models(test: Store | None, loop: Loop) -> dict[str, float] | None:
+def simpler_models(train: Store, test: Store | None, loop: Loop) -> dict[str, float] | None:
     """The test RMSE of the mean rating, and of biases that are fitted without factors."""
-    if test is None or not loop.config.objective.predicts_ratings or not loop.config.on_ratings_as_given:
+    config = loop.config
+    if test is None or not config.objective.predicts_ratings or config.objective.log_odds:
         return None
-    train, biases = loop.job.ratings, biases_alone(loop.backend, loop.job, device_counts(loop.backend, loop.job)[1])
+    if not config.on_ratings_as_given:  # its backend has other values, or cannot sum them
+        loop = Loop(train, Config(factors=0, epochs=1, backend="cpu", threads=config.threads).resolved(), {}, Clock())
+    biases = biases_alone(loop.backend, loop.job, device_counts(loop.backend, loop.job)[1])
     users, items = (ours.find(theirs.names) for ours, theirs in zip(train.ids, test.ids, strict=True))
     scale = loop.job.scale._replace(mean=train.summary.mean)
     return {"mean": rmse_of_mean(test, scale.mean), "biases": rmse_of_biases(test, (users, items), biases, scale)}

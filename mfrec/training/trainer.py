@@ -78,7 +78,7 @@ class Trainer:
             resuming = self._run.resume and os.path.exists(self._run.checkpoint)
             self._loop = self._resume(asked) if resuming else self._begin(asked)
         with self._clock.phase("evaluate"):
-            self._baselines = simpler_models(self._held.get("test"), self._loop)
+            self._baselines = simpler_models(self._train, self._held.get("test"), self._loop)
         self._model: Model | None = None
         self._status = _Status.READY
 
@@ -264,13 +264,21 @@ class Overview(NamedTuple):
     split: str  # how ratings were held out
     metric: str  # that patience goes by
     columns: tuple[str, ...]  # the optional ones that the training ratings have
+    features: list[str]  # the columns that are used, of users and of items
 
 
 def overview(trainer: Trainer) -> Overview:
     held_out = {name: len(store) for name, store in trainer._held.items()}
     train, loop, metric = trainer._train, trainer._loop, trainer._run.metric(trainer._asked)
     return Overview(
-        train.describe(), held_out, loop.backend.device, loop.kept_epoch, trainer._split, metric, train.optional
+        train.describe(),
+        held_out,
+        loop.backend.device,
+        loop.kept_epoch,
+        trainer._split,
+        metric,
+        train.optional,
+        [column.name for own in loop.features if own for column in own.columns],
     )
 
 

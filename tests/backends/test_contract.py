@@ -176,6 +176,11 @@ def test_softmax_follows_the_reference(name, factors, negatives, rounding):
         reference.check(exported(loop.backend), 4)
 
 
+def test_biases_alone_are_trained(name):
+    with open_loop(name, some_ratings(), factors=0) as loop:
+        follow(loop.backend, Reference(loop.export(), loop.job), Epoch(0, 0.05, 0.3))
+
+
 def test_an_outlier_pulls_no_harder_than_the_limit(name):
     ratings = some_ratings()
     ratings.value[0] = 1e4

@@ -55,6 +55,21 @@ def test_a_worker_killed_in_mid_epoch_is_replaced(sample, monkeypatch, snapshot_
         assert trainer.model().evaluate(sample[1]).rmse == pytest.approx(unbroken.evaluate(sample[1]).rmse, abs=1e-6)
 
 
+def test_a_recovery_that_is_interrupted_is_done_again(small, monkeypatch, tmp_path):
+    from mfrec.backends.ray import crew
+
+    with mfrec.Trainer(small, backend="ray", threads=1, **MIXED) as trainer:
+        unbroken = mfrec.train(small, backend="ray", threads=1, **MIXED)
+        list(trainer)
+        ray.kill(trainer._loop.backend.crew.workers[0])
+        with monkeypatch.context() as patch, pytest.warns(match="worker died"), pytest.raises(KeyboardInterrupt):
+            patch.setattr(crew, "start_workers", lambda *_: signal.raise_signal(signal.SIGINT))
+            while True:  # until the kill has arrived
+                trainer._loop.backend.sums(0, np.zeros((len(trainer._loop.job.counts[1]), 1), np.float32), 0.0)
+        trainer.save(tmp_path / "model")
+    assert same_factors(mfrec.load(tmp_path / "model"), unbroken)
+
+
 def test_workers_read_a_prepared_folder_and_a_checkpoint_changes_backends(cli):
     cli("synth", "--out", "r.csv")
     cli("prepare", "r.csv", "--out", "p", "--bands", 4)

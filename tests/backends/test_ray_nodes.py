@@ -15,7 +15,7 @@ pytestmark = ONE_CLUSTER
 SETTINGS = {"factors": 32, "epochs": 6, "reg": 0.02, "threads": 1}
 
 
-def test_a_run_waits_for_its_third_node_and_survives_losing_it(sample, monkeypatch, tmp_path):
+def test_a_run_waits_for_its_third_node_and_survives_losing_it(sample, monkeypatch, tmp_path, cli):
     with cluster_of(2) as nodes:
         settings = {"backend": "ray", "address": nodes.cluster.address, "workers": 3, "test": sample[1], **SETTINGS}
         with monkeypatch.context() as patch:
@@ -41,4 +41,8 @@ def test_a_run_waits_for_its_third_node_and_survives_losing_it(sample, monkeypat
             assert len(team.nodes) == 3 and len(set(team.nodes)) == 2
             trainer.save(tmp_path / "model")
             np.testing.assert_array_equal(mfrec.load(tmp_path / "model").item_factors, trainer.model().item_factors)
+        # The command trains lists twice, and the cluster has room for one run at a time.
+        monkeypatch.setattr(cluster, "START_SECONDS", 60)
+        flags = "--goal=lists", "--reg=1", "--epochs=2", "--factors=8", "--workers=2", "--threads=1", "--out=lists"
+        assert cli("train", "--backend=ray", f"--address={nodes.cluster.address}", *flags, "--json").json["ndcg"] > 0
     assert unbroken[-1] == pytest.approx(mfrec.train(sample[0], **SETTINGS).evaluate(sample[1]).rmse, abs=0.005)

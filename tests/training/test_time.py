@@ -1,5 +1,7 @@
 """--time, on synthetic ratings whose users have moods and drift."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -104,3 +106,16 @@ def test_it_says_what_is_lacking(moody, model):
         mfrec.train(moody[0].assign(timestamp=START), time=True)
     with pytest.raises(mfrec.InputError, match="not trained with --time"):
         model.predict(1, 7, START)
+
+
+def test_the_baselines_do_not_depend_on_the_model(cli):
+    cli("synth", "--ratings", 3000, "--out", "r.csv")
+    lines = Path("r.csv").read_text().split()
+    Path("r.csv").write_text(
+        "".join(f"{line},{n and 1_700_000_000 + 5000 * n or 'timestamp'}\n" for n, line in enumerate(lines))
+    )
+    plain, *others = (
+        cli("train", "r.csv", "--factors=4", "--epochs=2", "--json", *own).json["baselines"]
+        for own in ([], ["--time"], ["--solver=gibbs"])
+    )
+    assert others == [pytest.approx(plain)] * 2

@@ -85,6 +85,7 @@ def sweep(
 
     Likewise for the item. Moments are float32 in every precision. Biases and races are as in sgd.py.
     """
+    base_lr, _, bias_step, limit = step
     lanes = tl.arange(0, LANES)
     turn = tl.program_id(0)
     while turn < chunks:
@@ -102,15 +103,17 @@ def sweep(
                 q, item_bias = read(items, i, lanes, WIDTH, STORAGE), tl.load(item_state + BIAS, cache_modifier=".cg")
                 m, v, last = _read_moments(items, i, lanes, WIDTH)
                 score = user_bias + item_bias + tl.sum(p * q)
-                term, error = loss_terms(r, weight, score, scale, step[3], TERMS, UNCENTRED)
+                term, error = loss_terms(r, weight, score, scale, limit, TERMS, UNCENTRED)
                 loss += term
-                user_bias = next_bias(user_state, user_bias, tl.load(user_state + LR) * error, step[2])
-                tl.store(item_state + BIAS, next_bias(item_state, item_bias, tl.load(item_state + LR) * error, step[2]))
+                user_bias = next_bias(user_state, user_bias, tl.load(user_state + LR) * error, bias_step)
+                tl.store(
+                    item_state + BIAS, next_bias(item_state, item_bias, tl.load(item_state + LR) * error, bias_step)
+                )
                 for_p = error * q - tl.load(user_state + REG) * p
                 for_q = tl.where(lanes < FROZEN, 0.0, error * p - tl.load(item_state + REG) * q)
                 for_p, user_m, user_v, user_last = _take_in(user_m, user_v, user_last, for_p, now)
                 for_q, m, v, last = _take_in(m, v, last, for_q, now)
-                lr, noise = step[0] * tl.sqrt(1 - tl.exp(now * LOG_B2)) / (1 - tl.exp(now * LOG_B1)), next_noise(noise)
+                lr, noise = base_lr * tl.sqrt(1 - tl.exp(now * LOG_B2)) / (1 - tl.exp(now * LOG_B1)), next_noise(noise)
                 write(items, i, lanes, q + lr * for_q, noise, WIDTH, STORAGE, STOCHASTIC)
                 _write_moments(items, i, lanes, m, v, last, WIDTH)
                 p, n = p + lr * for_p, n + 1

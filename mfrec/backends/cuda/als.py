@@ -19,7 +19,7 @@ from mfrec.runtime.cuda.device import allocating
 from mfrec.runtime.threads import cut
 
 BLOCK = tl.constexpr(16)  # events that a program holds at a time
-_EVENT_BYTES = 16  # an index and a confidence, once by user and once by item
+_EVENT_BYTES = 20  # an index and a confidence, by user and again by item; and a seen item, to measure lists
 
 
 @triton.jit
@@ -94,7 +94,7 @@ class CudaKernels:
         budget.check_room(
             needed,
             device.free_bytes(self.arrays.device),
-            "Try fewer --factors, or several cards with --backend ray --gpus.",
+            "Try fewer --factors, or share the events out over more cards.",
         )
 
     @allocating

@@ -29,13 +29,8 @@ class Engine:
     def __init__(
         self, config: Config, scale: Scale, weighted: bool, group_counts: tuple[int, int], arrays: TorchArrays
     ) -> None:
-        self.config, self.scale, self.weighted, self.group_counts, self.arrays = (
-            config,
-            scale,
-            weighted,
-            group_counts,
-            arrays,
-        )
+        self.config, self.scale, self.arrays = config, scale, arrays
+        self.weighted, self.group_counts = weighted, group_counts
         self.chunk, self._most_programs = CHUNK, 0  # the latter is known once the kernel is compiled
 
     def take(self, uploader: Uploader, pieces: list[Piece], room: int) -> None:

@@ -95,11 +95,8 @@ class Feed:
         arrange: Callable[[int, Columns], Columns],
         optional: tuple[str, ...] = (),
     ) -> None:
-        self._upload, self._pieces, self._arrange = (
-            functools.partial(uploader.upload, optional=optional),
-            pieces,
-            arrange,
-        )
+        self._upload = functools.partial(uploader.upload, optional=optional)
+        self._pieces, self._arrange = pieces, arrange
         self.sizes = [size_of(piece) for piece in pieces]
         fitting = int(np.searchsorted(np.cumsum(self.sizes), room, "right"))
         self._resident = [arrange(n, ratings) for n, ratings in enumerate(self._upload(pieces[:fitting]))]

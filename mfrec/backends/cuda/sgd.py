@@ -77,6 +77,8 @@ def sweep(
     A user's row stays in registers until the user or the chunk changes. Stores are plain: of two programs that hold
     one row, the later wins.
     """
+    lr, keep, bias_step, limit = step
+    losses, user_sums, item_sums = outputs
     lanes = tl.arange(0, LANES)
     turn = tl.program_id(0)
     while turn < chunks:
@@ -88,31 +90,31 @@ def sweep(
         while n < stop:
             held, user_state = u, users[STATES] + u.to(tl.int64) * STATE
             p = read(users, held, lanes, WIDTH, STORAGE)
-            lr_p, shrink_p, user_bias = step[0], step[1], tl.zeros((), tl.float32)
+            lr_p, shrink_p, user_bias = lr, keep, tl.zeros((), tl.float32)
             if PER_ROW:
                 lr_p, shrink_p = tl.load(user_state + LR), tl.load(user_state + SHRINK)
                 user_bias = tl.load(user_state + BIAS, cache_modifier=".cg")
             while (n < stop) & (u == held):
                 q = read(items, i, lanes, WIDTH, STORAGE)
                 item_state = items[STATES] + i.to(tl.int64) * STATE
-                lr_q, shrink_q, item_bias = step[0], step[1], tl.zeros((), tl.float32)
+                lr_q, shrink_q, item_bias = lr, keep, tl.zeros((), tl.float32)
                 if PER_ROW:
                     lr_q, shrink_q = tl.load(item_state + LR), tl.load(item_state + SHRINK)
                     item_bias = tl.load(item_state + BIAS, cache_modifier=".cg")
                 following = tl.minimum(n + 1, stop - 1)  # fetched now, so that it is here by the next turn
                 u, next_i = tl.load(ratings[0] + following), tl.load(ratings[1] + following)
                 score = user_bias + item_bias + tl.sum(p * q)
-                term, error = loss_terms(r, weight_of(ratings, n, WEIGHTED), score, scale, step[3], TERMS, UNCENTRED)
+                term, error = loss_terms(r, weight_of(ratings, n, WEIGHTED), score, scale, limit, TERMS, UNCENTRED)
                 r = tl.load(ratings[2] + following)
                 loss += term
                 if STORAGE == MIXED:  # noqa: SIM102 (the first test is made at compile time)
                     if n - first >= sample_from:
-                        _add_sample(users, outputs[1], held, lanes, error * q - tl.load(user_state + REG) * p, WIDTH)
+                        _add_sample(users, user_sums, held, lanes, error * q - tl.load(user_state + REG) * p, WIDTH)
                         for_q = tl.where(lanes < FROZEN, 0.0, error * p - tl.load(item_state + REG) * q)
-                        _add_sample(items, outputs[2], i, lanes, for_q, WIDTH)
+                        _add_sample(items, item_sums, i, lanes, for_q, WIDTH)
                 if PER_ROW:
-                    user_bias = next_bias(user_state, user_bias, lr_p * error, step[2])
-                    tl.store(item_state + BIAS, next_bias(item_state, item_bias, lr_q * error, step[2]))
+                    user_bias = next_bias(user_state, user_bias, lr_p * error, bias_step)
+                    tl.store(item_state + BIAS, next_bias(item_state, item_bias, lr_q * error, bias_step))
                 noise = next_noise(noise)
                 moved = _constrained(shrink_q * q + lr_q * error * p, lr_q * l1, SPARSE, NONNEGATIVE)
                 write(items, i, lanes, tl.where(lanes < FROZEN, q, moved), noise, WIDTH, STORAGE, STOCHASTIC)
@@ -121,5 +123,5 @@ def sweep(
             write(users, held, lanes, p, noise, WIDTH, STORAGE, STOCHASTIC)
             if PER_ROW:
                 tl.store(user_state + BIAS, user_bias)
-        tl.store(outputs[0] + turn, loss)
+        tl.store(losses + turn, loss)
         turn += tl.num_programs(0)

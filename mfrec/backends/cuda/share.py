@@ -86,9 +86,8 @@ class CudaShare:
     def promote(self, shard: Shard, in_fp32: np.ndarray) -> Shard:
         rows, groups = shard
         in_fp32 = rows.in_fp32 | in_fp32[groups]
-        return rows._replace(
-            in_fp32=in_fp32, factors=rows.factors.astype(np.float32)
-        ) if in_fp32.any() else rows, groups
+        factors = rows.factors.astype(np.float32) if in_fp32.any() else rows.factors
+        return rows._replace(in_fp32=in_fp32, factors=factors), groups
 
     @allocating
     def watch(self, name: str, ratings: Blocks) -> None:

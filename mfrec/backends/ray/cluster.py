@@ -90,9 +90,10 @@ def start_workers(config: Config, replacing: bool) -> list[Any]:
     """Once all of them run. Workers that wait for room are what makes an autoscaler add nodes."""
     if _own_cluster:
         return [
-            _idle.pop() if _idle else ray.remote(Worker).options(num_cpus=0).remote() for _ in range(config.workers)
+            _idle.pop(0) if _idle else ray.remote(Worker).options(num_cpus=0).remote() for _ in range(config.workers)
         ]
-    start, cpus, told, workers, placed = time.monotonic(), 0.0, False, list[Any](), False
+    start, cpus, workers = time.monotonic(), 0.0, list[Any]()
+    told = placed = False
     try:
         while not placed:
             if cpus != (cpus := _cpus_each(config, replacing)):  # Ray may take some seconds to see that a node is gone

@@ -10,7 +10,7 @@ from ray import exceptions
 
 from mfrec.backends.ray.cluster import living_nodes, release_workers, start_workers
 from mfrec.config import Config
-from mfrec.errors import InputError, MfrecError, warn
+from mfrec.errors import InputError, MfrecError, Unavailable, warn
 
 Result = TypeVar("Result")
 Ref = Any  # to an object in Ray's store
@@ -55,8 +55,9 @@ class Crew:
         self._saved: Snapshot | None = None
         self._saved_at = 0.0
         self._since: list[Callable[[], Any]] = []  # what has changed the rows since the snapshot
+        self._broken = False  # workers were lost, and are not yet replaced and brought up to date
         try:
-            self.surviving(self._start)
+            self.surviving(lambda: None if self.nodes else self._start())
         except BaseException:
             self._stop(healthy=False)
             raise
@@ -84,27 +85,37 @@ class Crew:
         release_workers(self.workers, healthy)
         self.workers = []
 
+    def _recover(self) -> None:
+        if not self._given:  # the run is over, and a model is being read from the other copies of a snapshot
+            self.living = living_nodes().keys()
+        else:
+            self._start(replacing=True)
+            for change in self._since:
+                change()
+        self._broken = False
+
     def surviving(self, operation: Callable[[], Result]) -> Result:
         """If a worker dies, all go back to the snapshot, because the items have since been trained with its users."""
         for deaths in range(MOST_DEATHS + 1):
             try:
-                if deaths == 1:
-                    warn("A Ray worker died. It is replaced, and training goes on from the last snapshot.")
-                if deaths:
-                    self._start(replacing=True)
-                    for change in self._since:
-                        change()
+                if self._broken:
+                    self._recover()
                 return operation()
             except exceptions.RayError as error:
                 cause = error
                 while isinstance(cause, exceptions.RayTaskError):  # passed on with a shard
                     cause = cause.cause
+                if isinstance(cause, Unavailable):
+                    raise InputError(f"A worker cannot use its GPU: {cause.cause}. {cause.remedy}") from None
                 if isinstance(cause, MfrecError):
                     raise (InputError if isinstance(cause, InputError) else MfrecError)(str(cause)) from None
                 if isinstance(cause, OSError):
                     raise cause from None
                 if not isinstance(cause, _LOSSES):
                     break
+                self._broken = True
+                if self._given and not deaths:
+                    warn("A Ray worker died. It is replaced, and training goes on from the last snapshot.")
         reason = str(cause).strip().partition("\n")[0]
         raise MfrecError(f"Ray failed: {reason} {_RESUME}")
 
@@ -156,5 +167,5 @@ class Crew:
         return self._saved
 
     def close(self) -> None:
-        self._stop(healthy=True)
+        self._stop(healthy=not self._broken)
         self._given, self._groups, self.shards, self._always, self._saved, self._since = [], [], [], [], None, []

@@ -101,7 +101,7 @@ class Scattered(Tiled):
         # Tiles end on round offsets of the file, so that two nodes never write to one page of a network file system.
         edges = range(offset - offset % tiled.TILE_BYTES + tiled.TILE_BYTES, end, tiled.TILE_BYTES)
         spans, total = list(pairwise([offset, *edges, end])), 0
-        for turn in cut(len(spans), 2 * len(crew.workers)):
+        for turn in cut(len(spans), 2 * len(crew.nodes)):
 
             def write(own: list[tuple[int, int]] = spans[turn]) -> list[int]:
                 return ray.get([self._write_span(n, path, offset, *span) for n, span in enumerate(own)])

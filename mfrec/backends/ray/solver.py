@@ -14,6 +14,10 @@ from mfrec.runtime.arrays import Arrays
 from mfrec.runtime.tiled import Tiled
 
 
+class _DriverArrays(Arrays):
+    deferring = True
+
+
 class RaySolver:
     """`shares` has the rows of each worker's users, and of each shard of items."""
 
@@ -23,7 +27,7 @@ class RaySolver:
         self, job: Job, shares: tuple[Bands, Bands], open_share: Callable[[Any], Any], given: Iterable[Any]
     ) -> None:
         config = job.config
-        self.job, self.arrays, self._shares = job, Arrays(config.threads), shares
+        self.job, self.arrays, self._shares = job, _DriverArrays(config.threads), shares
         self.device = f"{config.workers} worker(s) of {config.threads} thread(s){' and a GPU' * config.gpus}"
         groups = [[ray.put(job.groups[side][rows]) for rows in shares[side].members.values()] for side in (0, 1)]
         self.crew = Crew(config, open_share, [ray.put(own) for own in given], groups)

@@ -22,6 +22,7 @@ class Worker:
         return ray.get_runtime_context().get_node_id()
 
     def begin(self, open_share: Callable[[Any], Any], given: Any, card: int | None) -> None:
+        self._has_card = card is not None
         if card is not None:
             require_torch()
             from mfrec.runtime.cuda.device import take_card
@@ -30,7 +31,12 @@ class Worker:
         self.share = open_share(given)
 
     def forget(self) -> None:
+        has_card = getattr(self, "_has_card", False)
         vars(self).clear()
+        if has_card:
+            from mfrec.runtime.cuda.device import give_back_memory
+
+            give_back_memory()
 
     def call(self, method: str, *arguments: Any) -> Any:
         return getattr(self.share, method)(*arguments)

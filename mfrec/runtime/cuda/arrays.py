@@ -28,7 +28,7 @@ class TorchArrays(Arrays):
 
     def all_finite(self, array: torch.Tensor) -> bool:
         """The extremes carry any NaN or infinity, and need no mask as large as the array."""
-        return bool(torch.stack(array.aminmax()).isfinite().all())
+        return not array.numel() or bool(torch.stack(array.aminmax()).isfinite().all())
 
     def _generator(self, seed: list[int]) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(int(np.random.default_rng(seed).integers(2**62)))

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import shutil
 import sysconfig
@@ -79,6 +80,12 @@ def take_card(number: int) -> None:
     """Make this the current GPU. A process that Ray has given one card sees only that."""
     if not interpreted() and torch.cuda.is_available():
         torch.cuda.set_device(number % card_count())
+
+
+def give_back_memory() -> None:
+    """Torch keeps what it has freed, which no other process could then use."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def allocating(function: Function) -> Function:
