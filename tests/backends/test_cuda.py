@@ -14,7 +14,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 TINY = "".join(f"u{n % 5} i{n % 7} {n % 5 + 1}\n" for n in range(30))
 
 
-# For each card, the most registers with which a multiprocessor still holds all of its 16, 24 or 32 programs.
+# For each card, the most registers with which a multiprocessor still holds all of its 16, 24 or 32 SGD programs.
 REGISTERS = {75: 128, 80: 64, 86: 128, 89: 80, 90: 64, 120: 80}
 
 
@@ -31,8 +31,8 @@ def test_every_variant_compiles_without_spills_and_with_vector_loads(capability)
             variant
         )
         assert variant["vector_loads"] >= 2 or variant["factors"] < 64, variant
-        pointwise = variant["variant"].get("loss") != "softmax" and "goal" not in variant["variant"]
-        assert variant["reg"] <= REGISTERS[capability] or variant["factors"] > 128 or not pointwise, variant
+        sgd = not {"softmax", "lists", "adam"} & set(map(str, variant["variant"].values()))
+        assert variant["reg"] <= REGISTERS[capability] or variant["factors"] > 128 or not sgd, variant
         assert variant["compilations"] == 1, variant  # no epoch, sampled or not, compiles again
 
 

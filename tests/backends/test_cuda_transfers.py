@@ -16,7 +16,7 @@ from tests.backends.harness import random_ratings, streaming
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
 
-USERS, ITEMS, COUNT, FACTORS = 400, 300, 500, 32
+USERS, ITEMS, COUNT, FACTORS = 400, 300, 280, 32
 DOWN = {"numpy", "__array__", "tolist", "item", "__float__", "__int__", "__bool__", "__index__"}
 RUN = {"backend": "cuda", "factors": FACTORS, "epochs": 3, "reg": 0.02}
 PROMOTING = {"precision": "mascot", "groups": 2, "first_check": 0, "interval": 1, "threshold": 0, "sample_share": 0.5}

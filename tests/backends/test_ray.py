@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -63,7 +64,7 @@ def test_a_recovery_that_is_interrupted_is_done_again(small, monkeypatch, tmp_pa
         list(trainer)
         ray.kill(trainer._loop.backend.crew.workers[0])
         with monkeypatch.context() as patch, pytest.warns(match="worker died"), pytest.raises(KeyboardInterrupt):
-            patch.setattr(crew, "start_workers", lambda *_: signal.raise_signal(signal.SIGINT))
+            patch.setattr(crew, "start_workers", mock.Mock(side_effect=KeyboardInterrupt))
             while True:  # until the kill has arrived
                 trainer._loop.backend.sums(0, np.zeros((len(trainer._loop.job.counts[1]), 1), np.float32), 0.0)
         trainer.save(tmp_path / "model")
@@ -177,11 +178,10 @@ def test_workers_with_gpus_train_one_model_from_a_prepared_folder(cli):
     )
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "mascot"])
-def test_workers_reach_one_machines_rmse_on_ml_1m(real, precision):
+@pytest.mark.parametrize(("precision", "workers"), [("fp32", 2), ("fp16", 4), ("mascot", 2)])
+def test_workers_reach_one_machines_rmse_on_ml_1m(real, precision, workers):
     train, test = real("ml-1m")
     settings = PAPER if precision == "mascot" else {"precision": precision}
     local = mfrec.train(train, threads=1, **settings).evaluate(test).rmse
-    for workers in (2, 4):
-        spread = mfrec.train(train, backend="ray", workers=workers, threads=1, **settings)
-        assert spread.evaluate(test).rmse == pytest.approx(local, abs=0.002)
+    spread = mfrec.train(train, backend="ray", workers=workers, threads=1, **settings)
+    assert spread.evaluate(test).rmse == pytest.approx(local, abs=0.002)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from mfrec.backends.base import padded
 from mfrec.backends.cuda import budget
-from mfrec.backends.cuda.rows import lanes_for, warps_for
+from mfrec.backends.cuda.rows import block_options, lanes_for
 from mfrec.config import Config
 from mfrec.data.hold.sparse import Sparse
 from mfrec.runtime.arrays import Array
@@ -35,7 +35,7 @@ def _over_events(
     """With e = q . vector - target, three sums over a row's events: of w * e * q, of w * e^2, and of w * |q|^2."""
     lanes, places = tl.arange(0, LANES)[None, :], tl.arange(0, BLOCK)[:, None]
     gradients, losses = tl.zeros((BLOCK, LANES), tl.float32), tl.zeros((BLOCK, 1), tl.float32)
-    sizes = tl.zeros((BLOCK, LANES), tl.float32)
+    sizes = tl.zeros((BLOCK, 1), tl.float32)
     n, stop = tl.load(events[0] + row), tl.load(events[0] + row + 1)
     while n < stop:
         within = n + places < stop
@@ -45,7 +45,8 @@ def _over_events(
         )
         q = tl.load(other + offsets + lanes, within & (lanes < WIDTH), 0.0)
         errors = tl.sum(q * vector, 1, keep_dims=True) - target
-        gradients, losses, sizes = gradients + w * errors * q, losses + w * errors * errors, sizes + w * q * q
+        gradients, losses = gradients + w * errors * q, losses + w * errors * errors
+        sizes += w * tl.sum(q * q, 1, keep_dims=True)
         n += BLOCK
     return tl.sum(gradients, 0, keep_dims=True), tl.sum(losses), tl.sum(sizes)
 
@@ -132,7 +133,7 @@ class CudaKernels:
             steps,
             WIDTH=width,
             LANES=lanes_for(width),
-            num_warps=warps_for(width),
+            **block_options(width),
             **device.OPTIONS,
         )
         return float(losses.sum(dtype=torch.float64))

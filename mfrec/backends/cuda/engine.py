@@ -10,7 +10,7 @@ from mfrec.backends.base import BIAS_STEP, FP32, Epoch, Outcome, error_limit, ha
 from mfrec.backends.cuda import adam, budget, races, sgd, softmax
 from mfrec.backends.cuda.feed import Feed, Uploader
 from mfrec.backends.cuda.pieces import Piece
-from mfrec.backends.cuda.rows import compile_terms, lanes_for, warps_for
+from mfrec.backends.cuda.rows import block_options, compile_terms, lanes_for
 from mfrec.backends.cuda.table import Table
 from mfrec.config import AUDIENCE_FACTORS, Config
 from mfrec.data.hold.record import Columns
@@ -161,7 +161,7 @@ class Engine:
             "negatives": negatives,
             "bias_step": float(BIAS_STEP * self.config.biases),
             "BLOCKS": lanes_for(-(-negatives // softmax.GROUP.value)),
-            "num_warps": warps_for(padded(self.config.factors)),
+            **block_options(padded(self.config.factors)),
         }
 
 

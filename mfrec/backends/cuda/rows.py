@@ -28,9 +28,13 @@ def lanes_for(width: int) -> int:
     return 1 << (width - 1).bit_length()
 
 
-def warps_for(width: int) -> int:
-    """For a kernel that holds 16 rows at a time, so that a thread has 16 of their factors, or 32 of the widest."""
-    return min(max(lanes_for(width) // 32, 1), 16)
+def block_options(width: int) -> dict[str, int]:
+    """For a kernel that holds 16 rows at a time, so that a thread has 16 of their factors, or 32 of the widest.
+
+    Without a limit on registers, the assembler spills a few values to fit one more program on a multiprocessor.
+    """
+    warps = min(max(lanes_for(width) // 32, 1), 16)
+    return {"num_warps": warps, "maxnreg": min(255, 2048 // warps)}
 
 
 @functools.cache
