@@ -27,6 +27,7 @@ ADAPTIVE = ("switch", "mascot")
 UPDATE_SETTINGS = ("epochs", "lr", "seed", "threads", "deterministic")
 FEATURE_SETTINGS = ("user_features", "item_features", "user_columns", "item_columns")
 HARDWARE = ("backend", "threads", "workers", "address", "gpus")  # where a run takes place, not what it is
+ON_THIS_CPU: dict[str, Any] = {"backend": "cpu", "workers": None, "address": None, "gpus": False}
 METRICS = ("rmse", "mae", "rmse_warm", "log_loss", "auc", "accuracy", "ndcg", "recall")  # that sum up a run
 # What a run is compared with, and the metric that each has in its `baselines`.
 YARDSTICKS = {"popular": "ndcg", "recent": "ndcg", "mean": "rmse", "biases": "rmse"}

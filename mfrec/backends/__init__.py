@@ -2,16 +2,13 @@
 
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-from mfrec.backends.base import Backend, Job
+from mfrec.backends.base import Backend, Job, Solver
 from mfrec.backends.support import conflict
 from mfrec.config import Config
 from mfrec.errors import InputError, Unavailable, require
 from mfrec.runtime.cuda.driver import has_gpu, require_torch
-
-if TYPE_CHECKING:
-    from mfrec.backends.base import Solver
 
 # Ratings * factors * epochs. Two CPU cores need some seconds for this, as do importing Torch and compiling for a GPU.
 GPU_WORK = 1e11
@@ -57,7 +54,7 @@ def _suits_a_gpu(job: Job) -> bool:
     return config.plain_sgd and large and os.environ.get("TRITON_INTERPRET") != "1"
 
 
-def _open_cpu(job: Job) -> "Solver":
+def _open_cpu(job: Job) -> Solver:
     if job.config.objective.solver == "als":
         from mfrec.backends.als import AlsSolver
         from mfrec.backends.cpu.als import CpuKernels
@@ -72,7 +69,7 @@ def _open_cpu(job: Job) -> "Solver":
     return CpuBackend(job)
 
 
-def _open_cuda(job: Job) -> "Solver":
+def _open_cuda(job: Job) -> Solver:
     require_torch()
     from mfrec.backends.als import AlsSolver
     from mfrec.backends.cuda.als import CudaKernels
@@ -81,7 +78,7 @@ def _open_cuda(job: Job) -> "Solver":
     return AlsSolver(job, CudaKernels()) if job.config.objective.solver == "als" else CudaBackend(job)
 
 
-def _open_ray(job: Job) -> "Solver":
+def _open_ray(job: Job) -> Solver:
     from mfrec.backends.ray.als import RayAls
     from mfrec.backends.ray.backend import RayBackend
 

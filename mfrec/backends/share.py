@@ -27,7 +27,7 @@ class Assignment(NamedTuple):
         return {n: np.arange(starts[n], starts[n + 1], dtype=np.int32) - int(starts[bands.start]) for n in bands}
 
 
-class Holder(Protocol):
+class Share(Protocol):
     """The users stay with a worker, and shards of items come and go. It never changes a shard that it is given."""
 
     def hold(self, users: Rows, groups: np.ndarray) -> None: ...
@@ -38,8 +38,6 @@ class Holder(Protocol):
 
     def unpack(self, number: int, shard: Shard) -> Rows: ...
 
-
-class Share(Holder, Protocol):
     def sums(self, side: int, other: np.ndarray, weight: float) -> dict[int, np.ndarray]:
         """As Backend.sums, for each band with ratings."""
 

@@ -46,10 +46,6 @@ class Tiled(ABC):
     def all_finite(self) -> bool:
         return all(map(all_finite, self.tiles()))
 
-    def dots(self, other: "Tiled") -> np.ndarray:
-        """The product of each row with the other's, in float32."""
-        return np.einsum("nk,nk->n", np.asarray(self, np.float32), np.asarray(other, np.float32))
-
     def crc(self) -> int:
         total = 0
         for tile in self.tiles():

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from mfrec.backends.cpu.engine import MANY_RATINGS
-from mfrec.config import Config
+from mfrec.config import ON_THIS_CPU, Config
 from mfrec.data.ratings import Ratings
 from mfrec.data.synthetic import synthesize
 from mfrec.training import quick
 from mfrec.training.trainer import Trainer, finished
 
 # With so many threads even this run has enough tasks to claim them in the compiled loop, as large runs do.
-_SHORT = {"epochs": 2, "holdout": 0.1, "threads": 64, "backend": "cpu", "workers": None, "address": None, "gpus": False}
+_SHORT = {"epochs": 2, "holdout": 0.1, "threads": 64, **ON_THIS_CPU}
 
 
 def warm_up(settings: dict[str, Any]) -> Iterator[str]:

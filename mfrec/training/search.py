@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from mfrec.config import Config, Run, parse_duration
+from mfrec.config import ON_THIS_CPU, Config, Run, parse_duration
 from mfrec.data.hold.coo import Coo
 from mfrec.errors import InputError, warn
 from mfrec.model.metrics import Judge
@@ -87,8 +87,7 @@ class _Slice:
         """The NDCG of each user."""
         unmixed: dict[str, Any] = dict.fromkeys(("half_life", "recency", "trend", "patience"))
         # The sample is small, and so every backend gets the same settings.
-        here: dict[str, Any] = {"backend": "cpu", "workers": None, "address": None, "gpus": False}
-        plain = replace(config, epochs=min(config.epochs, EPOCHS), **unmixed, **here)
+        plain = replace(config, epochs=min(config.epochs, EPOCHS), **unmixed, **ON_THIS_CPU)
         (_, lasting, items), (trend, recent) = self._fit(plain), self._mix(plain, config.half_life)
         queries = Queries(with_recent_taste(lasting, recent, config.recency), np.arange(len(lasting)), self._seen)
         batches = Scorer().best(queries, items, trend.biases(config.trend) + self._barriers, self._top)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mfrec.backends.base import Backend, Job, Rows, State
-from mfrec.config import AUDIENCE_FACTORS, Config
+from mfrec.config import AUDIENCE_FACTORS, ON_THIS_CPU, Config
 from mfrec.model.addition import Addition
 from mfrec.model.weights import Side, Weights
 from mfrec.runtime.threads import single_blas
@@ -42,10 +42,10 @@ class WarmStart:
             # Without the old ratings a new item has no fixed factors, so it learns them all.
             "audience_factors": replaying and config.audience_factors,
             "precision": "fp16" if half else "fp32",
-            "backend": "cpu",
+            **ON_THIS_CPU,
             "solver": "sgd",
             "time": False,  # an addition has its ratings at the latest time
-            **dict.fromkeys(("rounding", "patience", "workers", "address", "gpus")),
+            **dict.fromkeys(("rounding", "patience")),
         }
         self.config = Config(**vars(config) | own | settings).resolved()
 

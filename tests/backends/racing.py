@@ -147,10 +147,10 @@ class _Sweep:
     """For fp32, and rows that have a state of their own."""
 
     def __getitem__(self, grid):
-        def launch(ratings, users, items, outputs, order, count, chunks, shift, step, scale, CHUNK, FROZEN, **_):
+        def launch(ratings, users, items, losses, order, count, chunks, shift, step, scale, CHUNK, FROZEN, **_):
             user, item, value = (column.numpy() for column in ratings)
             first = order.numpy()[:chunks].astype(np.int64) * CHUNK - shift
-            outputs[0][0] = _race(
+            losses[0] = _race(
                 grid[0],
                 *(user, item, (value - np.float32(scale[0])) * np.float32(scale[1])),
                 *(table[part].numpy() for part in (0, 3) for table in (users, items)),

@@ -113,11 +113,8 @@ class CpuKernels:
     name = "cpu"
 
     def __init__(self, threads: int) -> None:
-        self._threads, self.arrays, self.device = (
-            threads,
-            Arrays(threads),
-            f"{threads} thread(s), {simd.instruction_set()}",
-        )
+        self._threads, self.arrays = threads, Arrays(threads)
+        self.device = f"{threads} thread(s), {simd.instruction_set()}"
 
     def check_room(self, config: Config, rows: int, events: int) -> None:
         """The trainer has checked this machine's memory."""

@@ -70,18 +70,14 @@ class Engine:
         position = epoch.number * total + before
         for n, piece in self.ratings.arranged(numbers):
             seed = [config.seed, 4, epoch.number, n, before]
-            given, losses = self._walk(piece, users, items, seed)
+            given = self._walk(piece, users, items, seed)
             if not config.objective.pointwise:
-                self._launch(
-                    softmax, given | self._for_softmax(items, sizes[n], seed) | {"losses": losses}, items, epoch
-                )
+                self._launch(softmax, given | self._for_softmax(items, sizes[n], seed), items, epoch)
             elif config.step_rule.moments:
-                self._launch(
-                    adam, given | self._for_adam(epoch, given, position, total) | {"losses": losses}, items, epoch
-                )
+                self._launch(adam, given | self._for_adam(epoch, given, position, total), items, epoch)
             else:
-                self._launch(sgd, given | self._for_sgd(epoch) | {"outputs": (losses, *sums)}, items, epoch)
-            loss, position = loss + losses.sum(dtype=torch.float64), position + sizes[n]
+                self._launch(sgd, given | self._for_sgd(epoch) | {"sums": tuple(sums)}, items, epoch)
+            loss, position = loss + given["losses"].sum(dtype=torch.float64), position + sizes[n]
         if not epoch.sample:
             return Outcome(float(loss))
         kept = [*range(config.factors), users.width]
@@ -99,8 +95,8 @@ class Engine:
         items.set_steps(epoch, BIAS_STEP * self.config.biases, boost)
         kernel.sweep[(programs,)](chunks=len(given["order"]), **given)
 
-    def _walk(self, piece: Columns, users: Table, items: Table, seed: list[int]) -> tuple[Arguments, torch.Tensor]:
-        """What every kernel takes, and room for each chunk's loss."""
+    def _walk(self, piece: Columns, users: Table, items: Table, seed: list[int]) -> Arguments:
+        """What every kernel takes."""
         random, storage = np.random.default_rng(seed), storage_of(self.config)
         shift = int(random.integers(self.chunk))  # of the chunks' edges, so that each check samples other ratings
         order = self.arrays.permutation(-(-(len(piece) + shift) // self.chunk), [*seed, 1])
@@ -108,6 +104,7 @@ class Engine:
             "ratings": tuple(piece.arrays().values()),
             "users": users.pointers(),
             "items": items.pointers(),
+            "losses": self.arrays.zeros(len(order), torch.float32),
             "order": order,
             "count": len(piece),
             "shift": shift,
@@ -118,7 +115,7 @@ class Engine:
             "STORAGE": storage,
             "STOCHASTIC": storage != FP32 and self.config.rounding == "stochastic",
             **device.OPTIONS,
-        }, self.arrays.zeros(len(order), torch.float32)
+        }
 
     def _for_pointwise(self, epoch: Epoch) -> Arguments:
         config, loss = self.config, self.config.objective

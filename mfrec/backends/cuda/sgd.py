@@ -48,7 +48,8 @@ def sweep(
     ratings: tl.tuple,  # user, item and value of each, and if WEIGHTED its weight
     users: tl.tuple,
     items: tl.tuple,
-    outputs: tl.tuple,  # each chunk's loss; the users' and the items' gradient sums
+    losses: tl.tensor,  # of each chunk
+    sums: tl.tuple,  # of the users' and of the items' gradients
     order: tl.tensor,  # of the chunks
     count: tl.tensor,
     chunks: tl.tensor,
@@ -78,7 +79,7 @@ def sweep(
     one row, the later wins.
     """
     lr, keep, bias_step, limit = step
-    losses, user_sums, item_sums = outputs
+    user_sums, item_sums = sums
     lanes = tl.arange(0, LANES)
     turn = tl.program_id(0)
     while turn < chunks:

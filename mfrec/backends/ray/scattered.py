@@ -71,7 +71,8 @@ class Scattered(Tiled):
             self.crew.surviving(by_workers if self.crew.workers and self.nbytes <= tiled.TILE_BYTES else share_by_share)
         return table
 
-    def dots(self, other: Any) -> np.ndarray:
+    def dots(self, other: "Scattered") -> np.ndarray:
+        """The product of each row with the other's, in float32."""
         products, count = np.empty(len(self), np.float32), len(other.kept)
 
         def compute() -> None:

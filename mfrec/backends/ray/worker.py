@@ -11,6 +11,7 @@ import ray
 from mfrec.backends.base import Rows
 from mfrec.runtime.cuda.driver import require_torch
 from mfrec.runtime.floats import all_finite
+from mfrec.runtime.threads import cut
 
 
 def _made(rows: Rows) -> Rows:
@@ -62,8 +63,7 @@ class Worker:
 
     def dots(self, users: Rows, items: Rows, user: np.ndarray, item: np.ndarray) -> np.ndarray:
         products = np.empty(len(user), np.float32)
-        for start in range(0, len(user), 4096):
-            part = slice(start, start + 4096)
+        for part in cut(len(user), 4096):
             p, q = (rows.factors[n[part]].astype(np.float32) for rows, n in ((users, user), (items, item)))
             products[part] = np.einsum("nk,nk->n", p, q)
         return products
