@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,14 @@ def spawn(*command, env=None, **options):
     """Run a process to its end. A variable set to None is removed from its environment."""
     env = {name: str(value) for name, value in (os.environ | (env or {})).items() if value is not None}
     return subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True, timeout=300, **options)
+
+
+def spawn_with_file_limit(limit, *command, env=None, **options):
+    """Run a process that cannot write a file of more than `limit` bytes."""
+    # Python would leave its bytecode files cut off at the limit, and every later import of those modules would fail.
+    env = (env or {}) | {"PYTHONDONTWRITEBYTECODE": 1}
+    options["preexec_fn"] = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+    return spawn(*command, env=env, **options)
 
 
 def triplets(ratings):

@@ -2,7 +2,6 @@
 
 import gzip
 import os
-import resource
 import sys
 
 import pytest
@@ -10,7 +9,7 @@ import pytest
 import mfrec
 from mfrec.data.read import gather, text
 from mfrec.runtime import host
-from tests.helpers import MFREC, spawn
+from tests.helpers import MFREC, spawn, spawn_with_file_limit
 
 FIRST_CALL = """
 import os, signal, sys, mfrec
@@ -88,10 +87,8 @@ def test_a_limit_on_file_size_spares_the_cache_and_names_the_path(write, tmp_pat
         write("".join(f"u{n % 9} i{n % 7} {n % 5}\n" for n in range(60)), "r"),
         write("data: [r]\nsettings: {factors: 4}", "e.yaml"),
     )
-    done = spawn(
-        *MFREC, *command.split(), cwd=tmp_path, env={"NUMBA_CACHE_DIR": tmp_path / "cache"},
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
-    )  # fmt: skip
+    env = {"NUMBA_CACHE_DIR": tmp_path / "cache"}
+    done = spawn_with_file_limit(1000, *MFREC, *command.split(), cwd=tmp_path, env=env)
     assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith("error: Cannot write out")
 
 

@@ -1,6 +1,5 @@
 import os
 import random
-import resource
 import signal
 import subprocess
 import time
@@ -9,7 +8,7 @@ import pytest
 
 import mfrec
 from mfrec.training.checkpoint import Checkpoint
-from tests.helpers import MFREC, same_factors, spawn
+from tests.helpers import MFREC, same_factors, spawn, spawn_with_file_limit
 
 RUN = {"factors": 16, "epochs": 8, "deterministic": True}
 EAGER = {"first_check": 0, "interval": 1, "threshold": 1.5}
@@ -81,9 +80,6 @@ def test_a_signal_stops_the_run_and_keeps_the_last_whole_epoch(tmp_path, number)
 def test_a_full_disk_leaves_the_old_model_whole(model, tmp_path):
     model.save(path := tmp_path / "model")
     before = path.read_bytes()
-    done = spawn(
-        *MFREC, "train", "--factors=16", "--epochs=1", f"--out={path}",
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000)),
-    )  # fmt: skip
+    done = spawn_with_file_limit(500_000, *MFREC, "train", "--factors=16", "--epochs=1", f"--out={path}")
     assert done.returncode == 1 and "Nothing was replaced" in done.stderr and "Traceback" not in done.stderr
     assert path.read_bytes() == before and os.listdir(tmp_path) == ["model"]
