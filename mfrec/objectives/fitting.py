@@ -11,6 +11,8 @@ import numpy as np
 # makes the two about as long, so that `recency` is a share.
 RECENT_GAIN = 4
 
+Terms = Callable[[float, float], tuple[float, float]]  # see Pointwise.terms
+
 
 @dataclass
 class Fixed:
@@ -51,16 +53,16 @@ def solve_ridge(features: np.ndarray, targets: np.ndarray, penalty: float) -> np
     return np.linalg.solve(features.T @ features + ridge, features.T @ targets)
 
 
-def _minimise(loss: Callable[[np.ndarray], tuple[float, np.ndarray]], size: int, bounds: Any = None) -> np.ndarray:
+def _minimise(
+    loss: Callable[[np.ndarray], tuple[float, np.ndarray]], size: int, bounds: Any = None, **options: float
+) -> np.ndarray:
     from scipy import optimize
 
-    return optimize.minimize(
-        loss, np.zeros(size), jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": 30}
-    ).x
+    return optimize.minimize(loss, np.zeros(size), jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
 
 
-def solve_pointwise(history: History, config: Any, terms: Callable[[float, float], tuple[float, float]]) -> np.ndarray:
-    """The factors and then the bias, for any loss that is a sum over the ratings."""
+def solve_smooth(history: History, config: Any, terms: Terms) -> np.ndarray:
+    """The factors and then the bias, for any sum over the ratings whose slope has no jump."""
     features, offsets = history.features(config.biases), history.fixed.biases[history.items]
     vectorised, factors = np.vectorize(terms, "dd"), features.shape[1] - 1
     # An L1 penalty is smooth on factors of one sign, so each factor is then the difference of two such parts.
@@ -74,8 +76,31 @@ def solve_pointwise(history: History, config: Any, terms: Callable[[float, float
         return value, history.penalty * row + l1 - (history.weights * coefficients) @ features
 
     bounds = [(0, None)] * (len(l1) - 1) + [(None, None)] if config.l1 or config.nonnegative else None
-    row = _minimise(loss, len(l1), bounds)
+    row = _minimise(loss, len(l1), bounds, maxiter=300)
     return row[factors:] - np.r_[row[:factors], 0] if split else row
+
+
+def solve_kinked(history: History, config: Any, terms: Terms, kinks: np.ndarray) -> np.ndarray:
+    """The same for a loss of two straight lines, which meet where a rating's prediction is its entry of `kinks`.
+
+    The minimum lies on several kinks, and a search by slopes stalls at the first ones that it meets. So this solves the
+    dual, which is smooth. Its unknowns are the ratings' coefficients, each bounded by those of the two lines.
+    """
+    features, targets = history.features(config.biases), kinks - history.fixed.biases[history.items]
+    limits = [history.weights * np.vectorize(terms, "dd")(history.values, kinks + side)[1] for side in (1, -1)]
+    # The dual is the steeper the smaller the penalty, so this gives it a floor that is far below any default.
+    penalty, l1 = max(history.penalty, 5e-4 * len(targets)), config.l1 * len(targets)
+
+    def row_of(coefficients: np.ndarray) -> np.ndarray:
+        pulls = coefficients @ features
+        pulls[:-1] -= pulls[:-1].clip(None if config.nonnegative else -l1, l1)
+        return pulls / penalty
+
+    def dual(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
+        row = row_of(coefficients)
+        return penalty / 2 * row @ row - coefficients @ targets, features @ row - targets
+
+    return row_of(_minimise(dual, len(targets), np.transpose(limits), maxiter=3000, ftol=0, gtol=1e-6))
 
 
 def solve_softmax(history: History, negatives: int) -> np.ndarray:
@@ -91,7 +116,7 @@ def solve_softmax(history: History, negatives: int) -> np.ndarray:
         value = np.logaddexp(0, margins).sum() + history.penalty / 2 * row @ row
         return value, slopes.astype(np.float32) @ history.fixed.factors + history.penalty * row
 
-    return _minimise(loss, history.fixed.factors.shape[1])
+    return _minimise(loss, history.fixed.factors.shape[1], maxiter=30)  # each step scores all items
 
 
 def with_recent_taste(lasting: np.ndarray, recent: np.ndarray, recency: float) -> np.ndarray:

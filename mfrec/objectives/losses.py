@@ -85,11 +85,21 @@ class Pointwise(Loss):
         """
         raise NotImplementedError
 
+    def kinks(self, ratings: "np.ndarray") -> "np.ndarray | None":
+        """If the loss is two straight lines: for each scaled rating, the prediction at which they meet."""
+        return None
+
     def fold_in(self, history: "History", config: Any) -> "np.ndarray":
-        from mfrec.objectives.fitting import solve_pointwise
+        from mfrec.objectives.fitting import solve_kinked, solve_smooth
 
         zero = history.zero * self.uncentred
-        return solve_pointwise(history, config, lambda rating, score: self.terms(rating + zero, score + zero))
+
+        def terms(rating: float, score: float) -> tuple[float, float]:
+            return self.terms(rating + zero, score + zero)
+
+        if (kinks := self.kinks(history.values + zero)) is None:
+            return solve_smooth(history, config, terms)
+        return solve_kinked(history, config, terms, kinks - zero)
 
 
 class Squared(Pointwise):
@@ -125,6 +135,9 @@ class Absolute(Pointwise):
         error = rating - prediction
         sign = max(min(error * 1e30, 1.0), -1.0)  # a branch here would be mispredicted half the time
         return sign * error, sign
+
+    def kinks(self, ratings: "np.ndarray") -> "np.ndarray":
+        return ratings
 
     def multiples(self, summary: Any, config: Any) -> tuple[float, float]:
         return 0.75, 1.1
@@ -202,6 +215,9 @@ class Hinge(Binary):
         sign = max(min(rating * 1e30, 1.0), -1.0)
         shortfall = max(1 - sign * prediction, 0.0)
         return shortfall, sign * min(shortfall * 1e30, 1.0)
+
+    def kinks(self, ratings: "np.ndarray") -> "np.ndarray":
+        return (ratings > 0) * 2.0 - 1
 
     def multiples(self, summary: Any, config: Any) -> tuple[float, float]:
         return 1, 0.8
