@@ -28,6 +28,7 @@ from mfrec.model.weights import Weights
 from mfrec.runtime.files import PathLike
 from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.notebook import html_table
+from mfrec.runtime.views import read_only
 
 if TYPE_CHECKING:
     from mfrec.model.ranking import Ranker
@@ -40,12 +41,6 @@ _ROLES = "user", "item"
 
 def _is_one(ids: Any) -> bool:
     return isinstance(ids, str) or not hasattr(ids, "__iter__")
-
-
-def _read_only(array: np.ndarray) -> np.ndarray:
-    view = array.view()
-    view.flags.writeable = False
-    return view
 
 
 class Recommendations(list[tuple[str, float]]):
@@ -83,10 +78,10 @@ class Model:
 
     user_ids = property(lambda self: self._weights.users.ids.texts)
     item_ids = property(lambda self: self._weights.items.ids.texts)
-    user_factors = property(lambda self: _read_only(self._weights.users.factors))
-    item_factors = property(lambda self: _read_only(self._weights.items.factors))
-    user_biases = property(lambda self: _read_only(self._weights.users.biases))
-    item_biases = property(lambda self: _read_only(self._weights.items.biases))
+    user_factors = property(lambda self: read_only(self._weights.users.factors))
+    item_factors = property(lambda self: read_only(self._weights.items.factors))
+    user_biases = property(lambda self: read_only(self._weights.users.biases))
+    item_biases = property(lambda self: read_only(self._weights.items.biases))
     mean = property(lambda self: self._weights.scale.mean)
     unit = property(lambda self: self._weights.scale.unit)
     config = property(lambda self: dict(self._config), doc="The resolved settings: keyword arguments of `train`.")

@@ -182,6 +182,17 @@ def test_a_cpu_without_half_conversion_trains_in_fp32_and_refuses_fp16(write):
     assert refused.returncode == 2 and "F16C" in refused.stderr
 
 
+def test_ratings_that_are_read_only_need_no_kernels_of_their_own():
+    with open_loop("cpu", random_ratings(9, 11, 60)) as loop:
+        own, epoch, other = loop.backend.engine, Epoch(0, 0.05, 0), np.zeros((12, 1), np.float32)
+        signatures = []
+        for writeable in (True, False):
+            own.blocks.ratings.flags.writeable = writeable
+            loop.backend.run_epoch(epoch), loop.backend.sums(0, other, 1.0)
+            signatures.append([own._kernel(epoch).signatures, engine.sum_kernel(1).signatures])
+    assert signatures[0] == signatures[1]
+
+
 def test_the_compile_cache_hits_in_the_next_process():
     script = (
         "import mfrec; from mfrec.backends.cpu.sgd import sgd_kernel\n"

@@ -24,6 +24,7 @@ from mfrec.objectives.scale import Scale
 from mfrec.runtime.files import as_list
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.jit import awaits_caching
+from mfrec.runtime.views import read_only
 
 BYTES_PER_RATING = 16  # in a usual file. A wrong guess at the number of ratings at worst compiles the other kernel.
 
@@ -31,7 +32,7 @@ BYTES_PER_RATING = 16  # in a usual file. A wrong guess at the number of ratings
 def compile_for(variant: Variant, expected: int) -> None:
     """By one update of one pair of rows."""
     places = np.zeros(0 if variant.storage == FP32 else 2, np.int64)
-    nothing, ratings = np.empty(0, np.float32), np.zeros(1, packed_dtype())
+    nothing, ratings = np.empty(0, np.float32), read_only(np.zeros(1, packed_dtype()))
     band = tables.Band(
         np.zeros(2 * variant.width, np.uint16), places, np.zeros(1, tables.STATE), np.zeros(1, np.int32), nothing
     )

@@ -78,7 +78,7 @@ _entries: dict[tuple[Any, ...], tuple[int, Any]] = {}
 
 def _entry_points(sweep: Any, given: tuple[Any, ...], others: tuple[Array, ...]) -> tuple[int, Any]:
     """The kernel's address, and the compiled loop. They are kept, as typing the arguments takes a millisecond."""
-    key = sweep, given[0].dtype, given[0].flags.writeable
+    key = sweep, given[0].dtype
     if key not in _entries:
         kinds = tuple(map(numba.typeof, given))
         sweep.compile(kinds)

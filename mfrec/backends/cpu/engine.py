@@ -18,6 +18,7 @@ from mfrec.errors import InputError
 from mfrec.objectives.optimizers import batch_size
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.threads import parallel
+from mfrec.runtime.views import read_only
 
 Bands = dict[int, Band]
 MANY_TASKS = 32  # with fewer, handing them out from Python costs less than loading the compiled loop
@@ -50,6 +51,8 @@ def streams_for(config: Config, ratings: int) -> int:
 
 
 class Engine:
+    """Kernels get ratings read-only, as Ray's store and mapped files give them. Numba would compile each kind apart."""
+
     def __init__(self, config: Config, scale: Scale, blocks: Blocks, group_counts: tuple[int, int]) -> None:
         self.config, self.scale, self.blocks, self.group_counts = config, scale, blocks, group_counts
         self.width, self.storage = padded(config.factors), storage_of(config)
@@ -105,7 +108,7 @@ class Engine:
         if len(tasks) >= MANY_TASKS and plain and kernel is training_kernel(self.variant, self._ratings):
             block = tasks[:, USER_BAND] * self.blocks.bands + tasks[:, ITEM_BAND]
             tasks[:, FIRST] += self.blocks.starts[block] + turn.start(self.blocks.sizes.ravel()[block])
-            given = self.blocks.ratings, users[min(users)], items[min(items)], step, _NO_SUMS
+            given = read_only(self.blocks.ratings), users[min(users)], items[min(items)], step, _NO_SUMS
             tables = self._addresses[0].of(users), self._addresses[1].of(items)
             self._set_all_steps(given[1].state, np.concatenate(tables), step, epoch)
             return Outcome(claims.run_tasks(kernel, given, tables, tasks, threads, self.width))
@@ -114,7 +117,7 @@ class Engine:
 
         def run(task: list[int]) -> tuple[float, Any, float]:
             a, b, first, count, start = task
-            block = self.blocks.in_order(a, b)
+            block = read_only(self.blocks.in_order(a, b))
             ratings = block[turn.start(len(block)) :][first : first + count]
             own = step._replace(
                 noise=step.noise + start * claims.NOISE_PER_RATING % 2**62, position=step.position + start
@@ -198,7 +201,7 @@ class Engine:
             sums[:] = 0
             for n in np.flatnonzero(sizes[band]).tolist():
                 block = blocks.block(*((n, band) if side else (band, n)))
-                kernel(block, side, sources[n], self.scale.mean, weight / self.scale.unit, sums)
+                kernel(read_only(block), side, sources[n], self.scale.mean, weight / self.scale.unit, sums)
             return sums.reshape(-1, columns)
 
         bands = np.flatnonzero(sizes.any(1)).tolist()
@@ -208,7 +211,7 @@ class Engine:
         kernel = error_kernel(self.width, self.storage)
 
         def errors(cell: Cell) -> float:
-            return kernel(held_out.block(*cell), users[cell[0]], items[cell[1]], self.scale)
+            return kernel(read_only(held_out.block(*cell)), users[cell[0]], items[cell[1]], self.scale)
 
         cells = [cell for cell in held_out.cells() if cell[1] in items]
         return sum(parallel(errors, cells, self._threads(int(held_out.sizes.sum()), self.width // 4)))
