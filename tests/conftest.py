@@ -10,6 +10,7 @@ import mfrec
 from mfrec.cli import run
 from mfrec.data.synthetic import synthesize
 from mfrec.errors import speaking_flags
+from tests.backends import interpreter
 from tests.helpers import Result
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -18,6 +19,7 @@ settings.load_profile("quick")
 # Triton reads this when kernels are defined. Without a GPU, the shipped kernels run through its interpreter.
 if not shutil.which("nvidia-smi") and importlib.util.find_spec("triton"):
     os.environ["TRITON_INTERPRET"] = "1"
+    interpreter.speed_up()
 
 
 @pytest.fixture(autouse=True)

@@ -11,10 +11,11 @@ from mfrec.backends.base import gathered, on_host
 from mfrec.config import Config
 from mfrec.training.clock import Clock
 from mfrec.training.loop import Loop
-from tests.backends import spies
+from tests.backends import interpreter, spies
 from tests.helpers import ONE_CLUSTER
 
-BACKENDS = ["cpu", "cuda", *(pytest.param(name, marks=ONE_CLUSTER) for name in ("ray", "ray-gpus"))]
+# The CPU's tests run before Ray's and in their process, so a kernel is compiled once and not by each worker too.
+BACKENDS = ["cuda", *(pytest.param(name, marks=ONE_CLUSTER) for name in ("cpu", "ray", "ray-gpus"))]
 
 
 def random_ratings(users, items, count, seed=0):
@@ -79,7 +80,10 @@ def _run_on_ray(backend, epoch):
     def on_workers(work):
         return ray.get([worker.__ray_call__.remote(work) for worker in backend.crew.workers])
 
-    ray.cloudpickle.register_pickle_by_value(spies)  # the workers cannot import the tests
+    for module in (spies, interpreter):  # the workers cannot import the tests
+        ray.cloudpickle.register_pickle_by_value(module)
+    if backend.job.config.gpus:
+        on_workers(lambda _: interpreter.speed_up())
     on_workers(spies.begin_on_worker)
     outcome = backend.run_epoch(epoch)
     return outcome, spies.in_order(call for calls in on_workers(spies.end_on_worker) for call in calls)

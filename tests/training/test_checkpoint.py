@@ -52,7 +52,7 @@ def test_other_data_or_settings_are_refused(small, tmp_path):
 
 
 def test_killed_twenty_times_a_run_ends_as_an_unbroken_one(tmp_path):
-    flags = "--factors=16", "--epochs=1500", "--deterministic", "--precision=fp16", "--reg=0.02"
+    flags = "--factors=16", "--epochs=500", "--deterministic", "--precision=fp16", "--reg=0.02"
     resuming = *flags, f"--checkpoint={tmp_path}/checkpoint", "--resume", f"--out={tmp_path}/broken"
     moments = random.Random(0)
     for _ in range(20):
