@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import shutil
@@ -15,6 +16,11 @@ from tests.helpers import Result
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+
+# Threads that spin while they wait would take the core of the next test process, which inherits these settings.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+gc.set_threshold(200_000)  # as the command line has it, since compilers make many small objects
 
 # Triton reads this when kernels are defined. Without a GPU, the shipped kernels run through its interpreter.
 if not shutil.which("nvidia-smi") and importlib.util.find_spec("triton"):

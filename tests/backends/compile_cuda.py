@@ -1,11 +1,12 @@
 """Compile every variant of the CUDA kernels with no GPU, and print what the compiler made of it as JSON lines.
 
-Run as a script, in a process without TRITON_INTERPRET: python tests/backends/compile_cuda.py 90 [all]
+Run as a script, in a process without TRITON_INTERPRET: python tests/backends/compile_cuda.py 80 90
 
-The backend itself runs on CPU tensors, and each of its launches becomes a compilation for the given card. So what is
+The backend itself runs on CPU tensors, and each of its launches becomes a compilation for each given card. So what is
 compiled is what Triton would make of the real arguments.
 """
 
+import gc
 import json
 import re
 import subprocess
@@ -45,7 +46,8 @@ def usage_of(compiled):
         usage = subprocess.run([tool, "-res-usage", cubin.name], capture_output=True, text=True, check=True).stdout
     found = {name.lower(): int(size) for name, size in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
     vector_loads = len(re.findall(r"ld\.global(\.cg)?\.v[24]", compiled.asm["ptx"]))
-    return {**found, "vector_loads": vector_loads, "warps": compiled.metadata.num_warps}
+    made_for = {"card": compiled.metadata.target.arch, "warps": compiled.metadata.num_warps}
+    return {**found, **made_for, "vector_loads": vector_loads}
 
 
 class Compiling:
@@ -58,13 +60,11 @@ class Compiling:
         return self.launch
 
 
-def main(capability, variants):
-    target, compiled = GPUTarget("cuda", capability, 32), set()
-    answers = {"get_current_device": 0, "get_current_stream": 0, "get_current_target": target}
+def compile_for(capability, variants, compiled):
+    # Triton keeps its kernels and their target for each device number, so every card gets a number of its own.
+    target = GPUTarget("cuda", capability, 32)
+    answers = {"get_current_device": capability, "get_current_stream": 0, "get_current_target": target}
     triton.runtime.driver.set_active(SimpleNamespace(**{name: lambda *_, a=a: a for name, a in answers.items()}))
-    device.find_device = lambda: torch.device("cpu")
-    for module, name in ((sgd, "sweep"), (adam, "sweep"), (softmax, "sweep"), (als, "fit_rows")):
-        setattr(module, name, Compiling(getattr(module, name), compiled))
     device.probe.warmup(torch.zeros(1, dtype=torch.int32), grid=(1,), **device.OPTIONS)
     for variant in variants:
         compiled.clear()
@@ -84,5 +84,14 @@ def main(capability, variants):
         )
 
 
+def main(capabilities):
+    gc.set_threshold(200_000)
+    device.find_device, compiled = lambda: torch.device("cpu"), set()
+    for module, name in ((sgd, "sweep"), (adam, "sweep"), (softmax, "sweep"), (als, "fit_rows")):
+        setattr(module, name, Compiling(getattr(module, name), compiled))
+    for capability in capabilities:
+        compile_for(capability, VARIANTS + MORE * (capability == 90), compiled)
+
+
 if __name__ == "__main__":
-    main(int(sys.argv[1]), VARIANTS + MORE * ("all" in sys.argv))
+    main(map(int, sys.argv[1:]))

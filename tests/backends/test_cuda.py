@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+from collections import Counter
 
 import pytest
 
@@ -18,13 +19,12 @@ TINY = "".join(f"u{n % 5} i{n % 7} {n % 5 + 1}\n" for n in range(30))
 REGISTERS = {75: 128, 80: 64, 86: 128, 89: 80, 90: 64, 120: 80}
 
 
-@pytest.mark.parametrize("capability", REGISTERS)
-def test_every_variant_compiles_without_spills_and_with_vector_loads(capability):
-    script, everything = ROOT / "tests/backends/compile_cuda.py", ["all"] * (capability == 90)
-    done = spawn(sys.executable, script, capability, *everything, env={"TRITON_INTERPRET": None})
+@pytest.mark.parametrize("cards", [(75,), (90,), (80, 86, 89, 120)], ids=str)
+def test_every_variant_compiles_without_spills_and_with_vector_loads(cards):
+    done = spawn(sys.executable, ROOT / "tests/backends/compile_cuda.py", *cards, env={"TRITON_INTERPRET": None})
     assert done.returncode == 0, done.stderr
     variants = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(variants) == (34 if everything else 9)
+    assert Counter(variant["card"] for variant in variants) == {card: 34 if card == 90 else 9 for card in cards}
     for variant in variants:
         # A kernel that holds 16 rows at a time spills a few values of the very widest.
         assert variant["stack"] == variant["local"] == 0 or (variant["warps"], variant["factors"]) == (16, 1024), (
@@ -32,7 +32,7 @@ def test_every_variant_compiles_without_spills_and_with_vector_loads(capability)
         )
         assert variant["vector_loads"] >= 2 or variant["factors"] < 64, variant
         sgd = not {"softmax", "lists", "adam"} & set(map(str, variant["variant"].values()))
-        assert variant["reg"] <= REGISTERS[capability] or variant["factors"] > 128 or not sgd, variant
+        assert variant["reg"] <= REGISTERS[variant["card"]] or variant["factors"] > 128 or not sgd, variant
         assert variant["compilations"] == 1, variant  # no epoch, sampled or not, compiles again
 
 
