@@ -15,7 +15,7 @@ from tests.backends import interpreter, spies
 from tests.helpers import ONE_CLUSTER
 
 # The CPU's tests run before Ray's and in their process, so a kernel is compiled once and not by each worker too.
-BACKENDS = ["cuda", *(pytest.param(name, marks=ONE_CLUSTER) for name in ("cpu", "ray", "ray-gpus"))]
+BACKENDS = [pytest.param("cuda"), *(pytest.param(name, marks=ONE_CLUSTER) for name in ("cpu", "ray", "ray-gpus"))]
 
 
 def random_ratings(users, items, count, seed=0):

@@ -13,16 +13,27 @@ from tests.backends.harness import BACKENDS, disjoint_ratings, exported, open_lo
 from tests.helpers import PLAIN
 from tests.reference import Reference, update
 
-MODELS = pytest.mark.parametrize("model", [{}, PLAIN], ids=["default", "plain"])
+MODELS = {"default": {}, "plain": PLAIN}
+WAYS = [*BACKENDS, pytest.param("cuda-streamed")]
 
 
-@pytest.fixture(params=[*BACKENDS, "cuda-streamed"])
+@pytest.fixture(params=WAYS)
 def name(request):
     if request.param == "cuda-streamed":
         with streaming(piece=16):
             yield "cuda"
     else:
         yield request.param
+
+
+def cases(arguments, everywhere, of_kernels):
+    """Ray and streaming feed the kernels of cpu and cuda, so only those two get the cases that just vary a kernel."""
+    runs = [
+        pytest.param(*way.values, *case, marks=way.marks)
+        for way in WAYS
+        for case in everywhere + of_kernels * (way.values[0] in ("cpu", "cuda"))
+    ]
+    return pytest.mark.parametrize(f"name, {arguments}", runs, indirect=["name"])
 
 
 def some_ratings():
@@ -56,22 +67,33 @@ def test_the_worked_example(name):
         assert [rows.factors[0, 0] for rows in exported(loop.backend)] == pytest.approx([1.6, 2.3])
 
 
-@pytest.mark.parametrize(
-    ("factors", "order"),
-    [(1, "users"), (7, "shuffled"), (64, "users"), (100, "users"), (128, "shuffled"), (144, "users")],
+@cases(
+    "model, factors, order",
+    [("default", 100, "users"), ("plain", 7, "shuffled")],
+    [
+        ("plain", 100, "users"),
+        ("default", 7, "shuffled"),
+        *(
+            (model, *case)
+            for model in MODELS
+            for case in [(1, "users"), (64, "users"), (128, "shuffled"), (144, "users")]
+        ),
+    ],
 )
-@MODELS
 def test_fp32_follows_the_reference(name, model, factors, order):
-    with open_loop(name, some_ratings(), factors=factors, order=order, **model) as loop:
+    with open_loop(name, some_ratings(), factors=factors, order=order, **MODELS[model]) as loop:
         reference = Reference(exported(loop.backend), loop.job)
         for number in range(2):
-            follow(loop.backend, reference, Epoch(number, 0.05, 0.0 if model else 0.3))
+            follow(loop.backend, reference, Epoch(number, 0.05, 0.0 if model == "plain" else 0.3))
 
 
-@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
-@MODELS
+@cases(
+    "model, rounding",
+    [("default", "stochastic"), ("plain", "nearest")],
+    [("default", "nearest"), ("plain", "stochastic")],
+)
 def test_fp16_follows_the_reference(name, model, rounding):
-    with open_loop(name, some_ratings(), precision="fp16", rounding=rounding, **model) as loop:
+    with open_loop(name, some_ratings(), precision="fp16", rounding=rounding, **MODELS[model]) as loop:
         follow(
             loop.backend,
             Reference(exported(loop.backend), loop.job),
@@ -83,10 +105,9 @@ def test_fp16_follows_the_reference(name, model, rounding):
         assert loop.backend.factor_bytes() == 2 * 16 * sum(len(rows.in_fp32) for rows in state)
 
 
-@pytest.mark.parametrize("precision", ["mascot", "switch"])
-@MODELS
+@cases("model, precision", [("default", "mascot"), ("plain", "switch")], [("default", "switch"), ("plain", "mascot")])
 def test_sampling_and_promotion(name, model, precision):
-    with open_loop(name, some_ratings(), precision=precision, sample_share=0.3, groups=3, **model) as loop:
+    with open_loop(name, some_ratings(), precision=precision, sample_share=0.3, groups=3, **MODELS[model]) as loop:
         job = loop.job
         if precision == "mascot":
             job = replace(job, groups=tuple((np.arange(len(side)) % 3).astype(np.int32) for side in job.groups))
@@ -108,7 +129,7 @@ def test_sampling_and_promotion(name, model, precision):
         backend.close()
 
 
-@pytest.mark.parametrize(("rounding", "moved"), [("nearest", 0), ("stochastic", 2**-12)])
+@cases("rounding, moved", [("stochastic", 2**-12)], [("nearest", 0)])
 def test_a_step_below_fp16s_resolution_survives_only_stochastic_rounding(name, rounding, moved):
     ratings = disjoint_ratings(150)
     ratings.value[:] = 17
@@ -136,7 +157,7 @@ def test_each_error_is_multiplied_by_its_weight(name):
     assert reference.weights and sums == pytest.approx(np.bincount(ratings.user, weights / weights.mean()), rel=1e-5)
 
 
-@pytest.mark.parametrize(("factors", "precision"), [(7, "fp32"), (100, "fp32"), (7, "fp16")])
+@cases("factors, precision", [(100, "fp32"), (7, "fp16")], [(7, "fp32")])
 def test_adam_follows_the_reference_and_its_moments_can_be_stored(name, factors, precision):
     with open_loop(
         name, some_ratings(), optimizer="adam", factors=factors, precision=precision, rounding="nearest"
@@ -147,19 +168,18 @@ def test_adam_follows_the_reference_and_its_moments_can_be_stored(name, factors,
     assert all(rows.moments[:-1, 1].any(1).all() for rows in state) and reference.state[0]["last_step"].max() > 20
 
 
-@pytest.mark.parametrize(
-    "constraint", [{"l1": 0.05}, {"nonnegative": True}, {"l1": 0.05, "nonnegative": True}], ids=str
-)
-def test_factors_are_constrained(name, constraint):
-    with open_loop(name, some_ratings(), **constraint) as loop:
+@cases("l1, nonnegative", [(0.05, True)], [(0.05, False), (0, True)])
+def test_factors_are_constrained(name, l1, nonnegative):
+    with open_loop(name, some_ratings(), l1=l1, nonnegative=nonnegative) as loop:
         follow(loop.backend, Reference(exported(loop.backend), loop.job), Epoch(0, 0.3, 0.3))
         users = exported(loop.backend)[0].factors
-    assert (users[:-1] == 0).any() and (users.min() < 0) != ("nonnegative" in constraint)
+    assert (users[:-1] == 0).any() and (users.min() < 0) != nonnegative
 
 
-@pytest.mark.parametrize(
-    ("factors", "negatives", "rounding"),
-    [(7, 1, None), (7, 5, None), (100, 40, None), (7, 5, "nearest"), (7, 5, "stochastic")],
+@cases(
+    "factors, negatives, rounding",
+    [(100, 40, None), (7, 5, "stochastic")],
+    [(7, 1, None), (7, 5, None), (7, 5, "nearest")],
 )
 def test_softmax_follows_the_reference(name, factors, negatives, rounding):
     settings = {

@@ -59,8 +59,9 @@ def test_stochastic_rounding_is_unbiased_in_every_lane():
 
 
 @pytest.mark.parametrize("order", ["users", "shuffled"])
-def test_one_thread_follows_the_reference_over_several_blocks(order):
-    with open_loop("cpu", random_ratings(400, 300, 50_000), order=order, deterministic=True) as loop:
+def test_one_thread_follows_the_reference_over_several_blocks(order, monkeypatch):
+    monkeypatch.setattr("mfrec.data.hold.blocks._SMALLEST_BLOCK", 1200)
+    with open_loop("cpu", random_ratings(100, 120, 5000), order=order, deterministic=True) as loop:
         assert loop.backend.engine.blocks.bands == 2
         reference, epoch = Reference(loop.backend.export(), loop.job), Epoch(0, 0.01, 0.005)
         reference.run(run_epoch(loop.backend, epoch)[1], epoch)

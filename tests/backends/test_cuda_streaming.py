@@ -85,7 +85,7 @@ def test_nothing_is_sorted_or_shuffled_beyond_one_piece():
             sizes.append(result.numel() if isinstance(result, torch.Tensor) and result.ndim == 1 else 0)
             return result
 
-    ratings = mfrec.Ratings(random_ratings(20, 20, 400))
+    ratings = mfrec.Ratings(random_ratings(20, 20, 200))
     with streaming(50, 10**6), Sizes():
         mfrec.train(ratings, test=ratings, backend="cuda", factors=7, epochs=1)
     assert 40 < max(sizes) <= 50

@@ -16,7 +16,7 @@ from tests.backends.harness import random_ratings, streaming
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton")
 
-USERS, ITEMS, COUNT, FACTORS = 400, 300, 280, 32
+USERS, ITEMS, COUNT, FACTORS = 400, 300, 150, 32
 DOWN = {"numpy", "__array__", "tolist", "item", "__float__", "__int__", "__bool__", "__index__"}
 RUN = {"backend": "cuda", "factors": FACTORS, "epochs": 3, "reg": 0.02}
 PROMOTING = {"precision": "mascot", "groups": 2, "first_check": 0, "interval": 1, "threshold": 0, "sample_share": 0.5}
@@ -98,11 +98,11 @@ def test_a_checkpoint_takes_the_factors_down_once_and_a_resume_takes_them_up_onc
         assert (moved["tables down"], moved["tables up"]) == (0, factors)
 
 
-@pytest.mark.parametrize("resident", [0, 250])
+@pytest.mark.parametrize("resident", [0, 125])
 def test_streaming_copies_each_rating_that_is_not_resident_once_an_epoch(bus, ratings, resident):
-    with streaming(100, resident), mfrec.Trainer(ratings, **RUN) as trainer:
+    with streaming(50, resident), mfrec.Trainer(ratings, **RUN) as trainer:
         kept = trainer._loop.backend.engine.ratings.resident_ratings
-        assert resident - 100 < kept <= resident
+        assert resident - 50 < kept <= resident
         bus.take(), next(trainer)
         assert bus.take() == {"ratings": 3 * (COUNT - kept), "down": 1}
 

@@ -49,7 +49,7 @@ def test_each_rule_is_needed(cost_of_races, monkeypatch, rule, without):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU draws other initial values than the simulation")
 @pytest.mark.parametrize("loss", [{}, {"loss": "softmax", "negatives": 16}], ids=["squared", "softmax"])
 def test_with_one_program_the_simulation_is_the_shipped_kernel(loss):
-    ratings = mfrec.Ratings.from_arrays(np.arange(200) % 9, np.arange(200) % 23, np.arange(200) % 5)
+    ratings = mfrec.Ratings.from_arrays(np.arange(100) % 9, np.arange(100) % 23, np.arange(100) % 5)
     settings = {"backend": "cuda", "factors": 32, "epochs": 2, "init_std": 0.1, **loss}
     shipped = mfrec.train(ratings, **settings)
     with simulated_gpu(1):
