@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import gc
 import os
 import re
 import shutil
@@ -99,6 +100,17 @@ def test_the_rules_are_enforced_and_a_folder_in_use_stays_whole(cli, windows):
     ratings = mfrec.read_ratings("p")
     assert "Nothing was replaced" in cli("prepare", ROOT / "tests/stored/events.csv", "--out=p", status=1).err
     assert windows == [("rename", os.path.abspath("p"))] and len(mfrec.read_ratings("p")) == len(ratings)
+
+
+def test_a_folder_that_only_garbage_maps_is_replaced(cli, windows, request):
+    cli("prepare", ROOT / "tests/stored/ratings.csv", "--out=p")
+    gc.disable(), request.addfinalizer(gc.enable)
+    cycle = [mfrec.read_ratings("p")]
+    cycle.append(cycle)
+    del cycle
+    assert any(path.startswith(os.path.abspath("p") + "/") for path in in_use())
+    cli("prepare", ROOT / "tests/stored/events.csv", "--out=p")
+    assert not windows
 
 
 WRITER = """

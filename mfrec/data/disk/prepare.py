@@ -1,5 +1,6 @@
 """Making a prepared folder. Memory holds the ids and one part of the ratings; Arrow spills the rest."""
 
+import gc
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -138,6 +139,9 @@ def _check_target(folder: Path, sources: Paths) -> None:
 
 def prepare(sources: Paths, folder: PathLike, reading: Reading, need: Need, bands: int | None = None) -> Prepared:
     _check_target(Path(folder), sources)
+    if Path(folder).exists():
+        # Windows renames no mapped folder, and a dead reference cycle, such as a chart leaves, can still hold a map.
+        gc.collect()
     with replacing(folder) as target:
         target.mkdir()
         spill, parts = (target.with_name(f"{target.name}.{role}") for role in ("spill", "parts"))
