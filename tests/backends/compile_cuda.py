@@ -60,13 +60,13 @@ class Compiling:
         return self.launch
 
 
-def compile_for(capability, variants, compiled):
+def compile_for(capability, compiled):
     # Triton keeps its kernels and their target for each device number, so every card gets a number of its own.
     target = GPUTarget("cuda", capability, 32)
     answers = {"get_current_device": capability, "get_current_stream": 0, "get_current_target": target}
     triton.runtime.driver.set_active(SimpleNamespace(**{name: lambda *_, a=a: a for name, a in answers.items()}))
     device.probe.warmup(torch.zeros(1, dtype=torch.int32), grid=(1,), **device.OPTIONS)
-    for variant in variants:
+    for variant in VARIANTS + MORE * (capability == 90):
         compiled.clear()
         settings = {"factors": 128, "epochs": 3, "first_check": 1} | variant
         ratings = mfrec.Ratings.from_arrays([1, 1, 2], [1, 2, 2], [1, 2, 3], weights=settings.pop("weights", None))
@@ -90,7 +90,7 @@ def main(capabilities):
     for module, name in ((sgd, "sweep"), (adam, "sweep"), (softmax, "sweep"), (als, "fit_rows")):
         setattr(module, name, Compiling(getattr(module, name), compiled))
     for capability in capabilities:
-        compile_for(capability, VARIANTS + MORE * (capability == 90), compiled)
+        compile_for(capability, compiled)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ TINY = "".join(f"u{n % 5} i{n % 7} {n % 5 + 1}\n" for n in range(30))
 REGISTERS = {75: 128, 80: 64, 86: 128, 89: 80, 90: 64, 120: 80}
 
 
-@pytest.mark.parametrize("cards", [(75,), (90,), (80, 86, 89, 120)], ids=str)
+@pytest.mark.parametrize("cards", [(75,), (90,), tuple(card for card in REGISTERS if card not in (75, 90))], ids=str)
 def test_every_variant_compiles_without_spills_and_with_vector_loads(cards):
     done = spawn(sys.executable, ROOT / "tests/backends/compile_cuda.py", *cards, env={"TRITON_INTERPRET": None})
     assert done.returncode == 0, done.stderr

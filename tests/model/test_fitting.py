@@ -12,7 +12,8 @@ from mfrec.objectives.losses import LOSSES
 
 def best_row(loss, history, config):
     """The unknowns are the row, a bound on the size of each of its entries, and a bound on each rating's loss."""
-    features, (count, size) = history.features(config.biases), history.features(True).shape
+    features = history.features(config.biases)
+    count, size = features.shape
     ratings, offsets = history.values + history.zero, history.fixed.biases + history.zero
     l1 = np.r_[np.full(size - 1, config.l1 * count), 0]
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mfrec.errors import InputError
+from mfrec.runtime.views import read_only
 
 if TYPE_CHECKING:
     from mfrec.data.hold.idtable import IdTable
@@ -162,9 +163,7 @@ class IdMap:
 
     @functools.cached_property
     def texts(self) -> np.ndarray:
-        texts = np.array(self.names.to_pylist(), dtype=object)
-        texts.flags.writeable = False
-        return texts
+        return read_only(np.array(self.names.to_pylist(), dtype=object))
 
     def find(self, names: pa.Array) -> np.ndarray:
         """The index of each name, and len(self) for an unknown one."""

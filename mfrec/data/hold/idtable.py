@@ -3,6 +3,7 @@
 import numpy as np
 
 from mfrec.runtime.jit import helper, kernel, mix
+from mfrec.runtime.views import read_only
 
 Array = np.ndarray
 
@@ -46,8 +47,8 @@ def _find(text: Array, starts: Array, slots: Array, asked: Array, found: Array) 
 
 class IdTable:
     def __init__(self, text: Array, starts: Array) -> None:
-        self._arrays = text.view(), starts, np.full(1 << (3 * len(starts) // 2).bit_length(), -1, np.int32)
-        self._arrays[0].flags.writeable = False  # as the bytes that are asked for, so that one kernel serves all
+        # The bytes that are asked for are read-only too, so one kernel serves all.
+        self._arrays = read_only(text), starts, np.full(1 << (3 * len(starts) // 2).bit_length(), -1, np.int32)
         _fill(*self._arrays)
 
     def find(self, names: bytes, count: int) -> Array:
