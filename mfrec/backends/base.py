@@ -170,3 +170,12 @@ class Sampler(Solver, Protocol):
 
     def memory(self) -> dict[str, np.ndarray]:
         """The arrays that it keeps beside the rows. A checkpoint stores them, and a resumed run writes into them."""
+
+    def time_firmness(self) -> tuple[list[np.ndarray], list[float]]:
+        """The evidence and the priors of the job's timeline, as FirmTimeline has them."""
+
+    def continued(self, job: Job, state: State, places: list[np.ndarray]) -> "Sampler":
+        """A sampler whose chain has gone on from this one for an epoch on more ratings, with its draws in `state`.
+
+        `places` says where our rated rows are among the new job's, for each side.
+        """

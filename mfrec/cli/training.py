@@ -1,6 +1,7 @@
 """Commands that train."""
 
 import os
+import time
 from typing import Annotated, Any
 
 import typer
@@ -98,29 +99,38 @@ def _point_out_idle(flags: dict[str, Any], config: Config) -> None:
 
 def _train_once(source: Any, settings: dict[str, Any], flags: dict[str, Any], out: str | None) -> dict[str, Any]:
     from mfrec.backends.cpu.ahead import compiling_ahead
-    from mfrec.training.trainer import overview, train_on_all
+    from mfrec.training.trainer import TestedTrainer, overview
 
     asked, _, run = sort_settings(settings, Config, Reading, Run)
     by_default = run.test is None and run.holdout is None
-    settings = settings | ({"holdout": DEFAULT_HOLDOUT} if by_default else {})
-    with compiling_ahead(asked, source), mfrec.Trainer(source, **settings) as trainer:
-        config = Config.from_dict(trainer.config)
-        _point_out_idle(flags, config)
+    kind = TestedTrainer if by_default else mfrec.Trainer
+    with compiling_ahead(asked, source), kind(source, **settings) as trainer:
+        _point_out_idle(flags, Config.from_dict(trainer.config))
         if by_default:
             which = {"time": "the newest ", "last": "each user's newest "}.get(overview(trainer).split, "")
-            share = f"{which}{DEFAULT_HOLDOUT:.0%}"
-            note(f"Holding out {share} of the ratings to test on. --holdout 0 trains on all of them.")
+            later = " The saved model learns them afterwards." if out else ""
+            note(f"Holding out {which}{DEFAULT_HOLDOUT:.0%} of the ratings to test on.{later}")
         follow(trainer, asked, run)
-        # Lists from a model that lacks the newest events would be stale, and would hold items that users have seen.
-        again = out and by_default and config.goal == "lists"
-        if out and not again:
-            trainer.save(out)
-            note(f"Saved the model to {out}.")
-        report = trainer.report()
+        if by_default:
+            report = _report_and_save(trainer, out)
+        else:
+            _save(trainer, out)
+            report = trainer.report()
     _point_out_newcomers(report, overview(trainer).split)
-    if out and again:  # only now, as the first run has held a GPU's memory or a cluster's workers
-        train_on_all(trainer).save(out)
-        note(f"Saved a model of all the ratings, trained with the same settings, to {out}.")
+    return report
+
+
+def _save(trainer: "mfrec.Trainer", out: str | None) -> None:
+    if out:
+        trainer.save(out)
+        note(f"Saved the model to {out}.")
+
+
+def _report_and_save(trainer: "mfrec.Trainer", out: str | None) -> dict[str, Any]:
+    """The report comes first, while the model has not seen the test ratings. Its total time includes saving."""
+    report, start = trainer.report(), time.perf_counter()
+    _save(trainer, out)
+    report["seconds"]["total"] += time.perf_counter() - start
     return report
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mfrec.errors import InputError
 from mfrec.objectives.scale import Scale
@@ -14,6 +14,14 @@ if TYPE_CHECKING:
     from mfrec.objectives.fitting import History
 
 RUNAWAY = 100  # a training error of this many times the largest rating is divergence, finite or not
+
+
+class Continuation(NamedTuple):
+    """How a trained model goes on once it has more events. The shares were chosen on slices of training files."""
+
+    epochs: float  # as a share of those that it has had
+    step: float = 1.0  # as a share of its first
+    shrink: float = 1.0  # what its factors are multiplied by first, so that it leans less on the old events
 
 
 class Loss:
@@ -34,6 +42,7 @@ class Loss:
     pointwise = False  # see the subclass
     quadratic = False  # a row's loss is a parabola, so that an update can be anchored by the old pairs alone
     tries_penalties = False  # whether short runs on a sample choose the default penalty
+    continuation: Continuation | None = None  # a pointwise loss takes a Newton step instead
     log_odds = 0.0  # for likes and dislikes: the log odds of a like that a score of 1 stands for
 
     def multiples(self, summary: Any, config: Any) -> tuple[float, float]:
@@ -257,6 +266,7 @@ class Softmax(Ranking):
     takes_weights = False
     defaults = {"epochs": 40, "lr": 0.2, "reg": 0.04, "reg_count": 2.6, "init_std": 0.04, "audience_factors": False}
     settings = ("negatives",)
+    continuation = Continuation(0.15, 0.14, 0.75)
     needs = {
         "audience_factors": (False,),
         "precision": ("fp32", "fp16"),
@@ -287,6 +297,7 @@ class Confidence(Ranking):
     goal = "lists"
     reads = ("user", "item", "timestamp")
     solver = "als"
+    continuation = Continuation(0.4)
     defaults = {
         "epochs": 10,
         "reg": 1.7,

@@ -49,10 +49,24 @@ def audience_factors(backend: Backend, job: Job, counts: tuple[Array, Array], st
     with single_blas():
         for _ in range(steps):
             items = of_items(_orthonormal(arrays, backend.sums(0, items, 0.0) * per_user))
-        shares, typical = item_counts / len(job.ratings), _norms(arrays, items).max()
+        shares, typical = item_counts / int(job.counts[1].sum()), _norms(arrays, items).max()
         items -= shares @ items
     scales = xp.sqrt(item_counts / (item_counts + DAMPING))
     lengths = scales * (STRENGTH / xp.sqrt((shares * scales**2).sum()))
     # The floor keeps rounding error from becoming a direction where all items have the same audience.
     items *= (lengths / (_norms(arrays, items) + 1e-3 * typical))[:, None]
     return items
+
+
+def renew_audience(
+    factors: np.ndarray, backend: Backend, job: Job, counts: tuple[np.ndarray, np.ndarray], trained: np.ndarray
+) -> None:
+    """Replace the audience factors of the items, of which the mask `trained` picks those that have any so far.
+
+    The new ones are rotated onto the old ones, so that the users' weights for them keep their meaning.
+    """
+    old = factors[:, :AUDIENCE_FACTORS] * trained[:, None].astype(np.float32)
+    new = audience_factors(backend, job, counts, 1, old * np.sqrt(counts[1], dtype=np.float32)[:, None])
+    with single_blas():
+        left, _, right = np.linalg.svd((new.T * counts[1]) @ old)
+        factors[:, :AUDIENCE_FACTORS] = new @ (left @ right).astype(np.float32)

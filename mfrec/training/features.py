@@ -1,5 +1,6 @@
 """Side features in a run: they pull each row toward those like it, and give a row to whatever has no ratings."""
 
+import copy
 import functools
 import math
 import zlib
@@ -15,7 +16,7 @@ from mfrec.data.read.features import read_features
 from mfrec.errors import InputError, warn
 from mfrec.model.encoding import encoded, fit_encoding
 from mfrec.model.profile import Profile, Ridge
-from mfrec.model.weights import Side, Weights
+from mfrec.model.weights import Weights
 
 # In a regression, a row with n ratings has the weight n / (n + damping). The profile goes more by the much rated rows,
 # since most ratings of new items will be of those that become hits. For lists, to be picked seldom is itself
@@ -27,17 +28,30 @@ class Features:
     """Those of one side. `of_rated` has a row for each that has training ratings, in a model's order."""
 
     def __init__(self, side: int, ratings: Store, run: Run, encoding: str) -> None:
-        role, counts, ids = ("user", "item")[side], ratings.summary.counts[side], ratings.ids[side]
+        role, ids = ("user", "item")[side], ratings.ids[side]
         source, wanted = getattr(run, f"{role}_features"), getattr(run, f"{role}_columns")
         table = read_features(source, role, wanted, encoding, ids)
-        self._side, self._rated, self.ids = side, np.flatnonzero(counts), table.ids
-        self._counts, places = counts[self._rated], table.ids.find(ids.take(self._rated).names)
-        self._listed = places < len(table.ids)
-        _tell_of_matches(table.name, role, table.ids, ids.take(self._rated), self._listed)
-        self.columns = fit_encoding(table, places[self._listed], bool(wanted))
+        self._side, self.ids, self._places = side, table.ids, table.ids.find(ids.names)
+        rated = np.flatnonzero(ratings.summary.counts[side])
+        places = self._places[rated]
+        _tell_of_matches(table.name, role, table.ids, ids.take(rated), places < len(table.ids))
+        self.columns = fit_encoding(table, places[places < len(table.ids)], bool(wanted))
         self.matrix = encoded(self.columns, table)
+        self._take_counts(ratings.summary.counts[side])
+
+    def _take_counts(self, counts: np.ndarray) -> None:
+        self._rated = np.flatnonzero(counts)
+        self._counts, places = counts[self._rated], self._places[self._rated]
+        self._listed = places < len(self.ids)
         self.of_rated = self.matrix[places * self._listed].multiply(self._listed[:, None]).tocsr()
         self._ridge: Ridge | None = None  # for the profile
+        vars(self).pop("_for_priors", None)
+
+    def for_ratings(self, ratings: Store) -> "Features":
+        """The same features, for other ratings with the same indices."""
+        other = copy.copy(self)
+        other._take_counts(ratings.summary.counts[self._side])
+        return other
 
     @property
     def fingerprint(self) -> str:
@@ -69,13 +83,21 @@ class Features:
             pulls = priors[:, first:-1].clip(min=0 if config.nonnegative else -math.inf)
             rows.factors[rated, first:] += lost[:, None].astype(np.float32) * pulls
 
-    def profile(self, side: Side, config: Config) -> Profile:
+    def profile(self, factors: np.ndarray, biases: np.ndarray, config: Config) -> Profile:
         """Of a model's rated rows. An item of a model of lists has its popularity as its bias, and a new one none."""
-        biases = side.biases * (config.goal != "lists")
+        biases = biases * (config.goal != "lists")
         if self._ridge is None:
             damping = PROFILE_DAMPING * config.objective.predicts_ratings
             self._ridge = Ridge(self.of_rated, self._listed * self._counts / (self._counts + damping))
-        return Profile(self.columns, self._ridge.fit_rows(side.factors, biases))
+        return Profile(self.columns, self._ridge.fit_rows(factors, biases))
+
+    def start_unrated(self, rows: Rows, config: Config) -> None:
+        """Give each row that has features but no ratings what those predict, to start from."""
+        unrated = np.setdiff1d(np.flatnonzero(self._places < len(self.ids)), self._rated)
+        profile = self.profile(rows.factors[self._rated], rows.bias[self._rated], config)
+        predicted = profile.rows(self.matrix[self._places[unrated]])
+        rows.factors[unrated] = predicted[:, :-1].clip(min=0 if config.nonnegative else -math.inf)
+        rows.bias[unrated] = predicted[:, -1]
 
 
 def _tell_of_matches(name: str, role: str, listed_ids: IdMap, rated_ids: IdMap, listed: np.ndarray) -> None:

@@ -3,64 +3,89 @@
 import shutil
 import tempfile
 from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mfrec.backends.base import Rows, State, gathered
+from mfrec.backends.base import Job, Rows, Sampler, State, gathered
+from mfrec.config import Config
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.store import Store
 from mfrec.data.hold.tally import append_by_user
+from mfrec.data.hold.timeline import Timeline
 from mfrec.errors import MfrecError
 from mfrec.model.signals import TILE, Trend, half_life_in_ticks, half_life_of_newest, present, sample_stride
 from mfrec.model.weights import Seen, Side, Spread, Weights
 from mfrec.objectives.fitting import with_recent_taste
+from mfrec.objectives.scale import Scale
 from mfrec.runtime.threads import beside, cut
 from mfrec.runtime.tiled import Tiled
-from mfrec.training.loop import Loop
+from mfrec.training.loop import Loop, timeline_of
 from mfrec.training.signals import Signals
 
+if TYPE_CHECKING:
+    from mfrec.training.features import Features
 
-def to_weights(export: Callable[[], State], loop: Loop, keep_seen: bool, trend: Trend | None = None) -> Weights:
+BothFeatures = tuple["Features | None", "Features | None"]
+
+
+class Fit(NamedTuple):
+    """What a state has been fitted to, and what has been fitted beside it."""
+
+    ratings: Store
+    config: Config
+    scale: Scale
+    signals: Signals | None
+    timeline: Timeline | None
+    spread: Spread | None
+    features: BothFeatures
+
+    @classmethod
+    def of(cls, loop: Loop) -> "Fit":
+        return cls.from_job(loop.job, loop.signals, loop.sampler, loop.features)
+
+    @classmethod
+    def from_job(cls, job: Job, signals: Signals | None, sampler: Sampler | None, features: BothFeatures) -> "Fit":
+        unit = np.float32(job.scale.unit)
+        spread = Spread(*(side * np.array([unit, unit**2]) for side in sampler.spreads)) if sampler else None
+        return cls(job.ratings, job.config, job.scale, signals, timeline_of(job, sampler), spread, features)
+
+
+def to_weights(export: Callable[[], State], fit: Fit, keep_seen: bool, trend: Trend | None = None) -> Weights:
     """Rows without ratings are left out: to a model they are unknown. `export` gives a state that may be used up.
 
     Factors that are on a cluster stay there, except for lists and features, which work on whole tables.
     """
-    job, signals, config = loop.job, loop.signals, loop.config
+    ratings, signals, config = fit.ratings, fit.signals, fit.config
+    counts = [np.append(side, 0) for side in ratings.summary.counts]
     # Listing the seen items takes one thread, so it runs beside the export.
-    listing = beside(lambda: _seen(job.ratings, signals) if keep_seen else None, config.threads)
+    listing = beside(lambda: _seen(ratings, signals) if keep_seen else None, config.threads)
     state, seen = export(), listing()
-    state = gathered(state) if signals or any(loop.features) else state
+    state = gathered(state) if signals or any(fit.features) else state
     if signals:
         trend = signals.trend(config.half_life)
         state[1].bias[:] = trend.biases(config.trend or 0)
         if trend.timed and config.recency:
-            recent = signals.recent_taste(state[1].factors, config, trend.half_life, np.arange(len(job.counts[0])))
+            recent = signals.recent_taste(state[1].factors, config, trend.half_life, np.arange(len(counts[0])))
             for rows in cut(len(recent), 1 << 14):
                 state[0].factors[rows] = with_recent_taste(state[0].factors[rows], recent[rows], config.recency)
-    users, items = (_side(state[n], job.ratings.ids[n], job.counts[n], job.scale.unit) for n in (0, 1))
-    trend = trend and trend._replace(popularity=trend.popularity[job.counts[1] > 0])
+    users, items = (_side(state[n], ratings.ids[n], counts[n], fit.scale.unit) for n in (0, 1))
+    trend = trend and trend._replace(popularity=trend.popularity[counts[1] > 0])
     strength, chances = signals.strength if signals else None, bool(config.objective.log_odds)
-    weights = Weights(users, items, job.scale, seen, trend, strength, job.ratings.origin.id_types, chances)
-    return _with_features(_with_time_and_spread(weights, loop), loop)
-
-
-def _with_time_and_spread(weights: Weights, loop: Loop) -> Weights:
-    timeline, unit = loop.timeline, np.float32(weights.scale.unit)
-    if sampler := loop.sampler:
-        timeline = timeline and timeline.with_values(sampler.time_values * unit)
-        weights = weights._replace(spread=Spread(*(own * np.array([unit, unit**2]) for own in sampler.spreads)))
-    if timeline:
-        for n, side in enumerate(weights[:2]):
+    weights = Weights(users, items, fit.scale, seen, trend, strength, ratings.origin.id_types, chances)
+    if timeline := fit.timeline:
+        for n, side in enumerate((users, items)):
             side.biases[:] += timeline.effect(n, np.arange(len(side.ids)), timeline.now)
-    return weights._replace(timeline=timeline)
+    return _with_features(weights._replace(timeline=timeline, spread=fit.spread), fit)
 
 
-def _with_features(weights: Weights, loop: Loop) -> Weights:
-    for side, features in enumerate(loop.features):
+def _with_features(weights: Weights, fit: Fit) -> Weights:
+    for side, features in enumerate(fit.features):
         if features:
-            weights = weights.with_profile(side, features.profile(weights[side], loop.config))  # type: ignore[arg-type]
-            weights = weights.with_unrated(side, features.ids, features.matrix, loop.config.nonnegative)
+            rows = (weights.users, weights.items)[side]
+            weights = weights.with_profile(side, features.profile(rows.factors, rows.biases, fit.config))
+            weights = weights.with_unrated(side, features.ids, features.matrix, fit.config.nonnegative)
     return weights
 
 

@@ -10,7 +10,7 @@ from mfrec.model.metrics import measure_ranking, prediction_errors, rmse_of_bias
 from mfrec.model.weights import Weights
 from mfrec.training.biases import biases_alone
 from mfrec.training.clock import Clock
-from mfrec.training.finish import to_weights
+from mfrec.training.finish import Fit, to_weights
 from mfrec.training.initial import device_counts
 from mfrec.training.loop import Loop, Record
 
@@ -31,7 +31,7 @@ def judging(held: Held, config: Config, run: Run) -> tuple[Held, list[Callable[[
 
 
 def _errors(held: Held, loop: Loop) -> Record:
-    weights, record = to_weights(loop.last_state, loop, keep_seen=False), Record()
+    weights, record = to_weights(loop.last_state, Fit.of(loop), keep_seen=False), Record()
     for name, store in held.items():
         errors = prediction_errors(weights, store, loop.config)
         record |= {f"{name}_{key}": errors[key] for key in ("rmse", "log_loss") if key in errors}
@@ -46,7 +46,7 @@ def ranker_for(weights: Weights, loop: Loop) -> "Ranker":
 
 
 def _validation_ndcg(validation: Store, run: Run, loop: Loop) -> Record:
-    ranker = ranker_for(to_weights(loop.export, loop, keep_seen=True), loop)
+    ranker = ranker_for(to_weights(loop.export, Fit.of(loop), keep_seen=True), loop)
     found = measure_ranking(ranker, validation, Ranking(run.top), run.relevant, baselines=False)
     return {"validation_ndcg": found["ndcg"]}
 

@@ -12,7 +12,9 @@ from mfrec.backends import open_backend
 from mfrec.backends.base import Backend, Epoch, Job, Outcome, Sampler, State, gathered, on_host
 from mfrec.config import Config
 from mfrec.data.hold.coo import Coo, in_memory
+from mfrec.data.hold.firm_timeline import FirmTimeline
 from mfrec.data.hold.store import Store
+from mfrec.data.hold.timeline import Timeline
 from mfrec.data.hold.weighting import uses_weights
 from mfrec.errors import DivergenceError
 from mfrec.objectives.scale import Scale
@@ -61,15 +63,15 @@ class Loop:
         self.signals = Signals(in_memory(ratings), config) if config.goal == "lists" else None
         scale, weighted = scale or config.objective.scale(ratings.summary, config), uses_weights(ratings, config)
         confidences = self.signals.confidences if self.signals else None
-        self.timeline = None
+        self._timeline: FirmTimeline | None = None
         if config.timed:
             from mfrec.training.timing import timeline_for
 
-            self.timeline, ratings = timeline_for(ratings, config)
+            self._timeline, ratings = timeline_for(ratings, config)
         matrices = features[0] and features[0].of_rated, features[1] and features[1].of_rated
-        self.job = Job(
-            ratings, config, scale, counts, self.policy.groups, weighted, confidences, self.timeline, matrices
-        )
+        timeline = self._timeline.timeline if self._timeline else None
+        self.job = Job(ratings, config, scale, counts, self.policy.groups, weighted, confidences, timeline, matrices)
+        self._open = True
         self._group_sizes = [np.bincount(g, n > 0) for g, n in zip(self.policy.groups, counts, strict=True)]
         self.backend = open_backend(self.job)
         self.sampler = cast(Sampler, self.backend) if config.solver == "gibbs" else None
@@ -81,6 +83,16 @@ class Loop:
         except BaseException:
             self.backend.close()
             raise
+
+    def close(self) -> None:
+        """Give back the backend's memory, device or workers."""
+        if self._open:
+            self._open, self.best = False, None
+            self.backend.close()
+
+    def firm_timeline(self) -> FirmTimeline | None:
+        timeline = timeline_of(self.job, self.sampler)
+        return FirmTimeline(timeline, *self.sampler.time_firmness()) if timeline and self.sampler else self._timeline
 
     def go_on_from(self, history: list[Record], policy: dict[str, np.ndarray], states: dict[str, State]) -> None:
         """Take over the progress of an earlier run, whose last state the backend has been given."""
@@ -98,9 +110,13 @@ class Loop:
             self.backend.load(state)
         self.history, self.epochs_done, self.kept_epoch, self.best = [], 0, 0, None
 
-    def epochs(self) -> Iterator[Record]:
+    @property
+    def ended(self) -> bool:
         patience = self.config.patience or math.inf
-        while self.epochs_done < self.config.epochs and self.epochs_done - self.kept_epoch < patience:
+        return self.epochs_done >= self.config.epochs or self.epochs_done - self.kept_epoch >= patience
+
+    def epochs(self) -> Iterator[Record]:
+        while not self.ended:
             self._take_in(record := self._run_epoch(self.epochs_done))
             if self.config.patience and self.kept_epoch == self.epochs_done:
                 self.best = None  # so that two copies are never held
@@ -191,6 +207,13 @@ class Loop:
     def export(self) -> State:
         """A copy that is all in NumPy arrays."""
         return gathered(self.last_state())
+
+
+def timeline_of(job: Job, sampler: Sampler | None) -> Timeline | None:
+    """In the user's units. A sampler finds the values itself."""
+    if job.timeline and sampler:
+        return job.timeline.with_values(sampler.time_values * np.float32(job.scale.unit))
+    return job.timeline
 
 
 def _in_indices_of(train: Store, other: Store) -> Store:

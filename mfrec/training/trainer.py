@@ -3,18 +3,20 @@
 import copy
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum
 from typing import Any, NamedTuple
 
 from mfrec.backends import check_runnable
-from mfrec.config import Config, Reading, Run, sort_settings
+from mfrec.backends.base import State
+from mfrec.config import DEFAULT_HOLDOUT, Config, Reading, Run, sort_settings
 from mfrec.data.hold.coo import in_memory
+from mfrec.data.hold.rejoined import Rejoined
 from mfrec.data.hold.store import Store
 from mfrec.data.hold.weighting import uses_weights
-from mfrec.data.hold.wild import tamed
+from mfrec.data.hold.wild import clips_outliers, find_wild, tamed
 from mfrec.data.ratings import Ratings, Source, need_to_train, open_held_out, open_store
 from mfrec.errors import MfrecError
 from mfrec.model.metrics import (
@@ -29,7 +31,7 @@ from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.yamlfile import over_config
 from mfrec.training.checkpoint import Checkpoint, claim
 from mfrec.training.clock import Clock
-from mfrec.training.finish import to_weights, usual_trend
+from mfrec.training.finish import Fit, to_weights, usual_trend
 from mfrec.training.goal import warn_of_idle_columns, with_goal
 from mfrec.training.initial import initial_state
 from mfrec.training.judges import judging, ranker_for, simpler_models
@@ -57,6 +59,8 @@ class Trainer:
             print(record["epoch"], record["test_rmse"])
         model = trainer.model()
     """
+
+    _tests_by_default = False
 
     @interruptible
     def __init__(self, ratings: Source, **settings: Any) -> None:
@@ -100,16 +104,20 @@ class Trainer:
 
     def _hold_out(self) -> None:
         run, seed = self._run, self._asked.seed
-        if self._asked.goal == "lists":  # other goals do not need these again, and so can free their memory
-            self._whole = self._train
         self._split = run.split_for(self._asked, "time" in self._train.optional)
+        self._spare: list[Store] = []  # ratings that the user did not ask to leave out of the model
+        whole = self._train
         if run.holdout:
             self._train, self._held["test"] = self._train.split(run.holdout, seed, self._split)
+            self._spare += [self._held["test"]] * self._tests_by_default
+            whole = whole if self._tests_by_default else self._train
+        # In memory, all that the model is to know is put together again later, so that it is not held twice meanwhile.
+        self._whole_on_disk = whole if whole.on_disk else None
         if self._asked.patience and run.validation is None:
             self._train, self._held["validation"] = self._train.split(PATIENCE_SHARE, seed + 1, self._split)
+            self._spare.append(self._held["validation"])
         self._untamed = self._train
-        if self._asked.objective.predicts_ratings and not self._asked.objective.log_odds:
-            self._train = tamed(self._train)
+        self._train = tamed(self._train) if clips_outliers(self._train, self._asked) else self._train
 
     def _read_features(self, reading: Reading) -> Any:
         if self._run.user_features is None and self._run.item_features is None:
@@ -164,9 +172,8 @@ class Trainer:
 
     def close(self) -> None:
         """Give back the backend's memory, device or workers."""
-        if self._status is not _Status.CLOSED:
-            self._status = _Status.CLOSED
-            self._loop.backend.close()
+        self._status = _Status.CLOSED
+        self._loop.close()
 
     def _check_ready(self) -> None:
         if self._status is not _Status.READY:
@@ -207,14 +214,35 @@ class Trainer:
         if self._model is None:
             self._check_ready()
             loop = self._loop
-            trend = usual_trend(self._train) if self._ranks and not loop.signals else None
-            weights = to_weights(loop.kept_state, loop, loop.config.keep_seen, trend)
-            self._model = Model(weights, self.config, self.history)
+            if self._tests_by_default:  # this model is only measured, and errors need no seen items
+                self._model = self._model_of(loop.kept_state, Fit.of(loop), loop.config.keep_seen and self._ranks)
+            elif self._spare and loop.ended:
+                self._model = self._completed()
+            else:
+                self._model = self._model_of(loop.kept_state, Fit.of(loop), loop.config.keep_seen)
         return self._model
+
+    def _model_of(self, export: Callable[[], State], fit: Fit, keep_seen: bool) -> Model:
+        trend = usual_trend(fit.ratings) if self._ranks and not fit.signals else None
+        return Model(to_weights(export, fit, keep_seen, trend), self.config, self.history)
+
+    def _completed(self) -> Model:
+        from mfrec.training.complete import completed
+
+        with self._clock.phase("prepare"), using_threads(self._threads):
+            whole: Store = self._whole_on_disk or Rejoined(self._untamed, *self._spare)
+            spare: Store = Rejoined(*self._spare)
+            if clips_outliers(whole, self._asked) and (outliers := find_wild(whole)):
+                whole, spare = (ratings.clipped(outliers.low, outliers.high) for ratings in (whole, spare))
+            state, fit = completed(self._loop, whole, spare)
+            return self._model_of(lambda: state, fit, fit.config.keep_seen)
 
     @interruptible
     def model(self) -> Model:
-        """The model as it stands; with patience, as it stood after the best epoch."""
+        """The model as it stands; with patience, as it stood after the best epoch.
+
+        Once the run has ended, it has also learnt any ratings that patience had set aside.
+        """
         if (weights := weights_of(model := self._model_in_place())).tiled:
             check_memory(
                 weights.users.factors.nbytes + weights.items.factors.nbytes, "Trainer.save writes it from the cluster."
@@ -282,10 +310,21 @@ def overview(trainer: Trainer) -> Overview:
     )
 
 
-def train_on_all(trainer: Trainer) -> Model:
-    """A second model with the settings that a run has found, on its held-out ratings too."""
-    own = {"patience": None, "epochs": trainer._loop.kept_epoch, "encoding": trainer._given.get("encoding")}
-    return train(Ratings(trainer._whole), **trainer.config | trainer._run.features | own)
+class TestedTrainer(Trainer):
+    """A run whose user named nothing to test on. It holds ratings out to report on, and `save` gives them back."""
+
+    _tests_by_default = True
+
+    def __init__(self, ratings: Source, **settings: Any) -> None:
+        super().__init__(ratings, **settings | {"holdout": DEFAULT_HOLDOUT})
+
+    @interruptible
+    def save(self, path: PathLike) -> None:
+        """Write a model that has learnt all ratings. This ends the run, so take its report first."""
+        self._check_ready()
+        self._model = None
+        self._completed().save(path)
+        self.close()
 
 
 @contextmanager

@@ -8,11 +8,10 @@ from mfrec.backends.base import Backend, Job, Rows, State
 from mfrec.config import AUDIENCE_FACTORS, ON_THIS_CPU, Config
 from mfrec.model.addition import Addition
 from mfrec.model.weights import Side, Weights
-from mfrec.runtime.threads import single_blas
-from mfrec.training.audience import audience_factors
+from mfrec.training.audience import renew_audience
 from mfrec.training.biases import initial_biases
 from mfrec.training.clock import Clock
-from mfrec.training.finish import to_weights
+from mfrec.training.finish import Fit, to_weights
 from mfrec.training.initial import random_rows, weighted_counts
 from mfrec.training.loop import Loop, Record
 
@@ -54,9 +53,9 @@ class WarmStart:
         loop = Loop(addition.ratings, self.config, {}, Clock(), self._start, addition.weights.scale)
         try:
             records = list(loop.epochs())
-            fitted = to_weights(loop.export, loop, keep_seen=False)
+            fitted = to_weights(loop.export, Fit.of(loop), keep_seen=False)
         finally:
-            loop.backend.close()
+            loop.close()
         users, items = (self._finished(n, own, loop.job.counts[n] > 0) for n, own in enumerate(fitted[:2]))
         return addition.merged((users, items), addition.weights.seen, addition.unseen), records
 
@@ -67,7 +66,7 @@ class WarmStart:
         users, items = (self._rows(n, backend, job, in_fp32[n]) for n in (0, 1))
         counts = weighted_counts(backend, job)
         if job.config.audience_factors:
-            self._renew_audience(backend, job, counts, (users, items))
+            renew_audience(items.factors, backend, job, counts, self._old_counts[1] > 0)
         free = (self._old_counts[0] == 0, self._old_counts[1] == 0)
         # In a replay, two passes over all ratings are not worth it for a few new rows, which SGD can see to.
         many = sum(own[new].sum() for own, new in zip(job.counts, free, strict=True)) > len(job.ratings) / 1000
@@ -90,14 +89,6 @@ class WarmStart:
         rows.factors[trained], rows.bias[trained] = factors, old.biases[known] / job.scale.unit
         rows.prior[:], rows.reg[:] = rows.bias, job.config.penalties(self._counts[side])
         return rows
-
-    def _renew_audience(self, backend: Backend, job: Job, counts: Any, state: State) -> None:
-        """The new factors are rotated onto the old ones, so that the users' weights for them keep their meaning."""
-        old = state[1].factors[:, :AUDIENCE_FACTORS] * (self._old_counts[1] > 0)[:, None].astype(np.float32)
-        new = audience_factors(backend, job, counts, 1, old * np.sqrt(counts[1], dtype=np.float32)[:, None])
-        with single_blas():
-            left, _, right = np.linalg.svd((new.T * counts[1]) @ old)
-            state[1].factors[:, :AUDIENCE_FACTORS] = new @ (left @ right).astype(np.float32)
 
     def _finished(self, side: int, fitted: Side, in_run: np.ndarray) -> Side:
         """A row moves the further, the more of its ratings are new."""

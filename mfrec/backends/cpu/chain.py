@@ -139,6 +139,21 @@ class Chain:
         own.sums[:] = np.sum(sums, 0, np.float64)
         self.noise[0] = random.gamma(1 + len(self.targets) / 2) / (1 + sum(squares) / 2)
 
+    def take_over(self, other: "Chain", places: list[Array], time_values: Array) -> None:
+        """Start from the last draw of a chain on fewer ratings, whose rows have these places among ours."""
+        self.noise[:] = other.noise
+        for side, earlier, rows in zip(self.sides, other.sides, places, strict=True):
+            side.table[:] = earlier.table.mean(0)
+            side.table[rows], side.precisions[rows] = earlier.table, earlier.precisions
+            side.prior.precisions[:] = earlier.prior.precisions
+            side.sums[:] = side.prior.sums(slice(None), side.table)
+        if self.effects and other.effects:
+            self.effects.values[:], self.effects.precisions[:] = time_values, other.effects.precisions
+            self.targets -= self.effects.of_ratings()
+
+    def time_firmness(self) -> tuple[list[Array], list[float]]:
+        return self.effects.firmness(self._ratings.weight, float(self.noise[0])) if self.effects else ([], [])
+
     def draw_time(self, sweep: int, totals: Array) -> None:
         """After the users, whose residuals it uses."""
         if self.effects:

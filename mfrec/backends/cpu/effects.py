@@ -46,6 +46,19 @@ class Effects:
         self._ends = np.cumsum([0, *(len(term.values) for term in terms)])
         self.values, self.precisions = np.zeros(self._ends[-1], f32), np.full(len(terms), FIRST_PRECISION)
 
+    def of_ratings(self) -> Array:
+        """What all terms together add to each rating."""
+        parts = zip(self._located, self._ends, strict=False)
+        return np.sum([self.values[start + cells] * covariates for (cells, covariates), start in parts], 0)
+
+    def firmness(self, weights: Array, noise_precision: float) -> tuple[list[Array], list[float]]:
+        """For each term, in ratings: the evidence for each of its values, and the weight of its prior."""
+        evidence = [
+            np.bincount(cells, weights * covariates * covariates, size)
+            for (cells, covariates), size in zip(self._located, np.diff(self._ends), strict=True)
+        ]
+        return evidence, (self.precisions / noise_precision).tolist()
+
     def sweep(self, residuals: Array, weights: Array, noise: Array, random: np.random.Generator) -> Array:
         """Returns the mean of each value's posterior, which is less noisy than its draw. `noise` has one for each."""
         work = np.zeros((len(self.values), 3), f32)

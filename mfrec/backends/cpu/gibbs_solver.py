@@ -19,6 +19,7 @@ Array = np.ndarray
 f32 = np.float32
 SWEEPS = 10  # in an epoch
 SETTLED = 4  # the epoch from which on all count alike. Earlier ones count less, and the first is dropped.
+CONTINUED_SHARE = 0.35  # of the mean, for one epoch on more ratings. It was chosen on slices of training files.
 
 
 def sampled_factors(factors: int) -> int:
@@ -55,6 +56,20 @@ class GibbsSolver:
         means = {"users.spread": self.spreads[0], "items.spread": self.spreads[1], "time.mean": self.time_values}
         return self._chain.state() | means
 
+    def time_firmness(self) -> tuple[list[Array], list[float]]:
+        return self._chain.time_firmness()
+
+    def continued(self, job: Job, state: State, places: list[Array]) -> "GibbsSolver":
+        other = GibbsSolver(job)
+        other.load(state)
+        for spread, earlier, rows in zip(other.spreads, self.spreads, places, strict=True):
+            spread[:], spread[rows] = earlier[-1], earlier[:-1]  # a new row starts as uncertain as an unknown one
+        if job.timeline:
+            other.time_values[:] = np.concatenate([term.values for term in job.timeline.terms]) / f32(job.scale.unit)
+        other._chain.take_over(self._chain, places, other.time_values)
+        other._sample(job.config.epochs, CONTINUED_SHARE)
+        return other
+
     def load(self, state: State) -> None:
         self._rest = [rows._replace(factors=None) for rows in state]
         self._factors = [rows.factors[rated] for rows, rated in zip(state, self._rated, strict=True)]
@@ -71,6 +86,11 @@ class GibbsSolver:
 
     def run_epoch(self, epoch: Epoch) -> Outcome:
         """The loss is that of the last draw."""
+        self._sample(epoch.number, _share(epoch.number))
+        return Outcome(float(np.square(self._chain.residuals).sum(dtype=np.float64)) / 2)
+
+    def _sample(self, epoch: int, share: float) -> None:
+        """Draw an epoch's sweeps, and give their mean this share of the state."""
         chain = self._chain
         totals, time_totals = [np.zeros_like(side.table) for side in chain.sides], np.zeros_like(self.time_values)
         spreads = [np.zeros_like(own) for own in self.spreads]
@@ -78,9 +98,9 @@ class GibbsSolver:
             for n in range(SWEEPS):
                 for side in (1, 0):
                     variances = spreads[side][:, 1] if n == SWEEPS - 1 else None
-                    chain.draw_side(epoch.number * SWEEPS + n, side, totals[side], variances)
-                chain.draw_time(epoch.number * SWEEPS + n, time_totals)
-            self._take_in([own / f32(SWEEPS) for own in totals], share := _share(epoch.number))
+                    chain.draw_side(epoch * SWEEPS + n, side, totals[side], variances)
+                chain.draw_time(epoch * SWEEPS + n, time_totals)
+            self._take_in([own / f32(SWEEPS) for own in totals], share)
         for spread, own in zip(spreads, chain.sides, strict=True):
             noises = 1 / (own.precisions * np.sqrt(chain.noise[0]))  # a pair's is the product of its two rows'
             spread[:, 0] = np.append(noises, noises.mean())
@@ -88,7 +108,6 @@ class GibbsSolver:
             spreads[0][:, 1] += (1 / chain.effects.precisions).sum() / 2
         for mean, new in zip((*self.spreads, self.time_values), (*spreads, time_totals / f32(SWEEPS)), strict=True):
             mean += f32(share) * np.subtract(new, mean)
-        return Outcome(float(np.square(chain.residuals).sum(dtype=np.float64)) / 2)
 
     def _take_in(self, tables: list[Array], share: float) -> None:
         """A model takes an unknown row for 0, so the rows are first moved until their mean is 0."""

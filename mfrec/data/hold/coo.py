@@ -109,6 +109,18 @@ def in_memory(ratings: Store) -> Coo:
     return Coo(columns, ratings.ids, ratings.duplicates, ratings.origin)
 
 
+def in_parts(ratings: Store, size: int, optional: tuple[str, ...]) -> Iterator[Columns]:
+    """Its batches, joined until each part has `size` ratings or the last of them."""
+    waiting: list[Columns] = []
+    for batch in ratings.batches(optional):
+        waiting.append(batch)
+        if sum(map(len, waiting)) >= size:
+            yield Columns.concatenate(waiting)
+            waiting = []
+    if waiting:
+        yield Columns.concatenate(waiting)
+
+
 def joined(first: Coo, second: Coo) -> Coo:
     """Both sets, without their times. Of a pair that both have, the second's counts, and all of its come last."""
     (users, (user,)), (items, (item,)) = (

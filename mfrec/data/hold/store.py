@@ -30,6 +30,7 @@ class Origin(NamedTuple):
     event_weights: str = ""  # the --weights that its events were given
     id_types: tuple[str, str] = ("", "")  # of its users and its items, as ids.type_name gives them
     from_text: bool = False  # its ids come from delimited text, where a leading apostrophe may be an escape
+    real_values: bool = False  # --missing none says that no value is a code for "unrated", or a slip
 
 
 class Summary(NamedTuple):

@@ -35,6 +35,17 @@ class Periods(NamedTuple):
         cells = self.keys.searchsorted(keys).clip(max=len(self.keys) - 1)
         return cells, self.keys[cells] == keys
 
+    def renumbered(self, places: Array, rows: int) -> "Periods":
+        return self._replace(keys=places[self.keys >> 32] << 32 | self.keys & 0xFFFFFFFF)
+
+    def covering(self, row: Array, day: Array) -> tuple["Periods", Array]:
+        """With a value of 0 for each new period of these rows. Also gives the place of each value that it had."""
+        found = self.locate(row, day)[1]
+        new = np.unique(_keys(row[~found], day[~found], self.days))
+        before = self.keys.searchsorted(new)
+        grown = self._replace(keys=np.insert(self.keys, before, new), values=np.insert(self.values, before, 0))
+        return grown, np.flatnonzero(np.insert(np.ones(len(self.keys), bool), before, False))
+
 
 class Drift(NamedTuple):
     """A slope for each row, about its mean day. It stops at the row's first and last day."""
@@ -49,6 +60,15 @@ class Drift(NamedTuple):
         distance = (day.clip(first, last) - mean) / self.days
         known = row < len(self.keys)
         return row * known, np.sign(distance) * np.abs(distance) ** DRIFT_POWER * known
+
+    def renumbered(self, places: Array, rows: int) -> "Drift":
+        keys, values = np.zeros((rows, 3)), np.zeros(rows, np.float32)
+        keys[places], values[places] = self.keys, self.values
+        return self._replace(keys=keys, values=values)
+
+    def covering(self, row: Array, day: Array) -> tuple["Drift", Array]:
+        """A row's drift stays within the days that it was fitted on."""
+        return self, np.arange(len(self.values))
 
 
 class Timeline(NamedTuple):

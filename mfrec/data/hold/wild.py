@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mfrec.config import Config
 from mfrec.data.hold.store import Store
 
 FEWEST = 10  # ratings; with fewer, nothing says which of them are the usual ones
@@ -50,3 +51,8 @@ def tamed(ratings: Store) -> Store:
     """With each wild value replaced by the nearest of the others."""
     wild = find_wild(ratings)
     return ratings.clipped(wild.low, wild.high) if wild else ratings
+
+
+def clips_outliers(ratings: Store, config: Config) -> bool:
+    """Whether this model is fitted to the values themselves, and the user has not said that all of them are real."""
+    return config.objective.predicts_ratings and not config.objective.log_odds and not ratings.origin.real_values
