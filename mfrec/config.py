@@ -300,9 +300,9 @@ class Reading(Settings):
     sep: str = _setting(None, str, "Reading", "Field separator: a character, '::', 'tab' or 'space'. Default: from the first lines.")
     encoding: str = _setting("utf-8", str, "Reading", "Text encoding, such as latin-1 or utf-16.")
     format: str = _setting("auto", str, "Reading", "File layout. auto goes by content, but only points out the last four.", choices="auto text jsonl parquet npz mtx netflix yahoo table lists nested libfm")
-    duplicates: str = _setting(None, str, "Reading", "What a repeated user and item keeps. Default: last, or sum for events that lists are made from.", choices="last first latest mean sum count error")
+    duplicates: str = _setting(None, str, "Reading", "What a repeated user and item keeps. Default: the newest, or without timestamps the last; sum for events that lists are made from.", choices="last first latest mean sum count error")
     weights: str = _setting(None, str, "Reading", "The weight of each name in the column of events, as view=1,cart=3,buy=10.")
-    missing: str = _setting(None, str, "Reading", "Drop the ratings that have one of these values, as -1 or 99,NA. A word also drops empty fields.")
+    missing: str = _setting(None, str, "Reading", "Drop the ratings that have one of these values, as -1 or 99,NA. A word also drops empty fields. none says that a value such as 99 is a real rating.")
     time_format: str = _setting(None, str, "Reading", "How dates are written, in strptime's codes, as '%d/%m/%Y'. Default: any way that can mean only one thing.")
     # fmt: on
 

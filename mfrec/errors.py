@@ -6,8 +6,10 @@ import importlib
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from types import ModuleType
 
+_collected: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 # Messages are written with flags. Outside the command line, those are turned into keyword arguments.
 _speaking_flags = False
 _WORDS = (
@@ -75,8 +77,26 @@ class MfrecWarning(UserWarning):
     """The job goes on, but its input looks wrong."""
 
 
+@contextlib.contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Within this, and on this thread alone, warnings go into the list instead."""
+    token = _collected.set(messages := list[str]())
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
+
+
+def remark(message: str) -> None:
+    """For what is worth telling the client of a server, but too usual to warn a program of."""
+    if (messages := _collected.get()) is not None:
+        messages.append(spelled(message))
+
+
 def warn(message: str) -> None:
-    warnings.warn(spelled(message), MfrecWarning, stacklevel=3)
+    if _collected.get() is None:
+        warnings.warn(spelled(message), MfrecWarning, stacklevel=3)
+    remark(message)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -9,6 +9,7 @@ from mfrec.cli.options import Json, RatingsPaths, with_flags
 from mfrec.cli.output import check_out, note, print_facts
 from mfrec.cli.streams import printing_results
 from mfrec.config import MOST_BANDS, Config, Reading, Run, Study, sort_settings
+from mfrec.runtime import outputs
 
 
 @with_flags(Reading)
@@ -19,11 +20,16 @@ def inspect(
 ) -> None:
     """Describe ratings or a model."""
     from mfrec.data.ratings import need_to_train, open_store
-    from mfrec.runtime.tensorfile import looks_like_tensors
+    from mfrec.data.read.doubts import code_problem
+    from mfrec.runtime.header import looks_like_tensors
 
     is_model = len(paths) == 1 and looks_like_tensors(paths[0])
-    found = mfrec.load(paths[0]) if is_model else open_store(paths, Reading(**reading), need_to_train({}))
-    print_facts(found.describe(), json)
+    if is_model:
+        return print_facts(mfrec.load(paths[0]).describe(), json)
+    ratings = open_store(paths, Reading(**reading), need_to_train({}))
+    if problem := code_problem(ratings, "ratings"):
+        note(f"warning: {problem}")
+    print_facts(ratings.describe(), json)
 
 
 @with_flags(Config, Reading, only=["goal", "loss", *vars(Reading())])
@@ -75,7 +81,7 @@ def synth(
     from mfrec.data.disk.writers import write_tables
     from mfrec.data.synthetic import generate, shape_of
 
-    check_out(out)
+    check_out(out, outputs.TABLE)
     size = shape_of(shape.lower(), ratings)
     batches = generate(size, Config(**settings).seed)
     tables = ({"user": own.user + 1, "item": own.item + 1, "rating": own.value.astype("int8")} for own in batches)

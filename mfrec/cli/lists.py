@@ -7,9 +7,10 @@ import typer
 import mfrec
 from mfrec.cli.options import ModelPath, Scoring, TableOut, with_flags
 from mfrec.cli.output import check_out, note, print_rows
-from mfrec.config import Ranking, Reading, sort_settings
+from mfrec.config import Config, Ranking, Reading, sort_settings
 from mfrec.errors import InputError
 from mfrec.objectives.losses import LOSSES
+from mfrec.runtime import outputs
 
 if TYPE_CHECKING:
     from mfrec.model.tables import Listing
@@ -39,7 +40,7 @@ def recommend(
 ) -> None:
     """List the best items that each user has not seen."""
     from mfrec.data.hold.ids import encode
-    from mfrec.data.ratings import need_for, open_store
+    from mfrec.model.admission import admitted
     from mfrec.model.model import weights_of
     from mfrec.model.tables import recommendation_tables, unknown_users
 
@@ -47,13 +48,11 @@ def recommend(
     if bool(user) + everyone + bool(ratings) != 1 or (more and not user):
         raise InputError("Say for whom, with exactly one of --user ID..., --all and --ratings FILE.")
     options, reading = sort_settings(settings, Ranking, Reading)
-    check_out(out, model, ratings, titles, candidates, exclude)
+    check_out(out, outputs.TABLE, model, ratings, titles, candidates, exclude)
     loaded = mfrec.load(model, backend=backend)
     names = weights_of(loaded).users.ids.names
     if ratings:
-        weights = weights_of(loaded)
-        store = open_store(ratings, reading, need_for(loaded.config["loss"]), bool(weights.timeline), solo=True)
-        store = store.spelled_as(weights.ids)
+        store = admitted(ratings, reading, weights_of(loaded), Config.from_dict(loaded.config), solo=True)
         loaded, names = loaded.fold_in(mfrec.Ratings(store)), store.ids[0].names
     elif user:
         names = encode([*user, *_further_ids(more, loaded.user_ids, "--user")], "user").names
@@ -83,7 +82,7 @@ def similar(
     from mfrec.model.tables import similarity_tables
 
     options, reading = sort_settings(settings, Ranking, Reading)
-    check_out(out, model, titles, candidates, exclude)
+    check_out(out, outputs.TABLE, model, titles, candidates, exclude)
     loaded = mfrec.load(model, backend=backend)
     listing = _listing(loaded, options, reading, candidates, exclude, titles)
     print_rows(similarity_tables(loaded, [*item, *_further_ids(more, loaded.item_ids, "--item")], listing), out)

@@ -9,6 +9,7 @@ from mfrec.cli.options import Json, ModelPath, RatingsPaths, Scoring, TableOut, 
 from mfrec.cli.output import check_out, flat_baselines, note, print_facts, print_rows
 from mfrec.config import Config, Reading
 from mfrec.errors import require
+from mfrec.runtime import outputs
 
 
 @with_flags(Reading)
@@ -53,7 +54,7 @@ def predict(
     from mfrec.data.read.roles import Need
     from mfrec.model.tables import prediction_tables
 
-    check_out(out, model, *pairs)
+    check_out(out, outputs.TABLE, model, *pairs)
     loaded = mfrec.load(model)
     store = open_store(pairs, Reading(**reading), Need.PAIRS, Config.from_dict(loaded.config).timed)
     print_rows(prediction_tables(loaded, store, interval), out)
@@ -69,9 +70,10 @@ def export(
     ] = False,
 ) -> None:
     """Write a model for LIBMF, or as vectors for a vector database."""
-    from mfrec.model.export import id_map_path
+    from mfrec.model.export import files_of, id_map_path
 
-    check_out(out, model)
+    for file, output in files_of(out, format.lower(), include_seen).items():
+        check_out(file, output, model)
     mfrec.load(model).export(out, format.lower(), keep_ids=keep_ids, include_seen=include_seen)
     note(f"Wrote {out}" + (f" and {id_map_path(out)}." if format.lower() == "libmf" else "."))
 
@@ -82,7 +84,7 @@ def import_(
     format: Annotated[str, typer.Option(help="Only libmf, whose row numbers become the ids.")] = "libmf",
 ) -> None:
     """Read a model that LIBMF has trained."""
-    check_out(out, file)
+    check_out(out, outputs.MODEL, file)
     mfrec.load(file, format=format.lower()).save(out)
     note(f"Saved the model to {out}. It predicts what LIBMF does, and does not know which items a user has seen.")
 

@@ -4,12 +4,11 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mfrec.cli.streams import Notes, printing_results
 from mfrec.config import YARDSTICKS
-from mfrec.errors import InputError
+from mfrec.runtime.outputs import Output, check_not_input
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -27,17 +26,13 @@ def note(text: str) -> None:
     Notes().write(printable(text) + "\n")
 
 
-def check_out(out: str | None, *inputs: object) -> None:
+def check_out(out: str | None, output: Output, *inputs: object) -> None:
     """Refuse at once an output that cannot be written, or that would replace an input. Inputs may be lists."""
     from mfrec.runtime.files import check_writable
 
-    if out is None:
-        return
-    check_writable(out)
-    target = Path(out).resolve()
-    for path in (path for own in inputs for path in (own if isinstance(own, list) else [own])):
-        if isinstance(path, str) and target.exists() and target.is_relative_to(Path(path).resolve()):
-            raise InputError(f"{out} is also an input of this command. Write to another file.")
+    if out is not None:
+        check_not_input(out, [path for given in inputs for path in (given if isinstance(given, list) else [given])])
+        check_writable(out, output)
 
 
 def _cell(value: Any) -> str:

@@ -11,6 +11,7 @@ from mfrec.cli.output import check_out, flat_baselines, note, print_facts, print
 from mfrec.cli.streams import keeping_results_clean
 from mfrec.config import Config, Reading, Run, Study, sort_settings
 from mfrec.errors import InputError, MfrecError
+from mfrec.runtime import outputs
 
 FEW_TRIALS = 10  # Optuna draws this many at random before it learns from any
 _NOT_TUNED = ("holdout", "checkpoint", "resume", "folds")
@@ -35,7 +36,7 @@ def tune(
 
     settings = {name: value for name, value in merged(config, flags).items() if name not in _NOT_TUNED}
     study, run, *_ = sort_settings(settings, Study, Run, Config, Reading)
-    check_out(out, *(ratings or ()), config, run.test, run.validation, run.user_features, run.item_features)
+    check_out(out, outputs.SETTINGS, ratings, config, run.test, run.validation, run.user_features, run.item_features)
     tuner = Tuner(ratings_or_sample(ratings), {k: v for k, v in settings.items() if k not in vars(study)})
     with keeping_results_clean():
         result = tuner.tune(start + study.budget, study.trials, note)
@@ -70,6 +71,7 @@ def experiment(
     if given and not ratings:
         raise InputError(f"--{next(iter(given))} describes RATINGS given on the command line, and there are none.")
     plan = read_plan(file, given | {"ratings": ratings} if ratings else None, measures)
+    tables.check_outputs(Path(out), [file, *plan.inputs()])
     try:
         report.check_report_works()
         with_page = True

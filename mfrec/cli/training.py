@@ -33,6 +33,7 @@ from mfrec.config import (
 )
 from mfrec.errors import InputError
 from mfrec.objectives.losses import LOSSES
+from mfrec.runtime import outputs
 
 
 @with_flags(
@@ -55,11 +56,11 @@ def train(
     settings = merged(config, flags)
     folds = Study(folds=settings.pop("folds", None)).folds
     run = sort_settings(settings, Config, Reading, Run)[2]
-    outputs = [path for path in (run.checkpoint, out, report) if path]
-    for path in outputs:
-        check_out(path, *(ratings or ()), config, run.test, run.validation, run.user_features, run.item_features)
-    if len(set(map(os.path.realpath, outputs))) < len(outputs):
+    paths = [path for path in (run.checkpoint, out, report) if path]
+    if len(set(map(os.path.realpath, paths))) < len(paths):
         raise InputError("--out, --checkpoint and --report must be different files.")
+    for path, output in ((run.checkpoint, outputs.CHECKPOINT), (out, outputs.MODEL), (report, outputs.PAGE)):
+        check_out(path, output, ratings, config, run.test, run.validation, run.user_features, run.item_features)
     if report:
         from mfrec.studies.report import check_report_works
 
@@ -178,7 +179,7 @@ def update(
     **settings: Any,
 ) -> None:
     """Add new ratings, users and items to a model."""
-    check_out(out, *(ratings or ()), replay, settings["user_features"], settings["item_features"])
+    check_out(out, outputs.MODEL, ratings, replay, settings["user_features"], settings["item_features"])
     old = mfrec.load(model)
     new = mfrec.update(old, ratings or None, replay=replay or None, **settings)
     new.save(out)

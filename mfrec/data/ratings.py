@@ -1,7 +1,8 @@
 """The public face of a set of ratings."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 
 from mfrec.config import Config, Reading, Run
 from mfrec.data.hold.coo import in_memory
+from mfrec.data.hold.escapes import NUMBER
 from mfrec.data.hold.store import Store
+from mfrec.data.read.batch import Batch
 from mfrec.data.read.files import read_batches
 from mfrec.data.read.frames import batch_of, collected, frame_batch, gathered, is_frame, labels_of
 from mfrec.data.read.gather import gather
@@ -50,7 +53,7 @@ class Ratings:
         timestamps: Any = None,
         *,
         weights: Any = None,
-        duplicates: str = "last",
+        duplicates: str | None = None,
         missing: Any = None,
         time_format: str | None = None,
     ) -> "Ratings":
@@ -153,16 +156,18 @@ def open_store(
     extras: bool = False,
     threads: int | None = None,
     solo: bool = False,
+    usual_weights: str = "",
 ) -> Store:
     """The store behind Ratings, or read from a frame, a matrix or paths. Pairs to predict keep their repeats.
 
-    `extras` and `solo` are ColumnFinder's.
+    `extras`, `solo` and `usual_weights` are ColumnFinder's.
     """
     if isinstance(source, Ratings):
-        return source._store
-    finder = ColumnFinder(reading, need, extras or reading.duplicates == "latest", solo)
+        return _as_asked(source._store, reading)
+    finder = ColumnFinder(reading, need, extras or reading.duplicates == "latest", solo, usual_weights)
     resolving = None if need is Need.PAIRS else reading
     if is_frame(source):
+        finder.keeps_written_times = True
         return gathered(frame_batch(collected(source), finder), resolving)
     if hasattr(source, "tocoo"):
         return gathered(batch_of(sparse_columns(source), reading), resolving)
@@ -173,9 +178,37 @@ def open_store(
         if any(map(is_prepared, paths)):
             if len(paths) > 1:
                 raise InputError("A prepared folder is read alone. Prepare all the files together.")
-            return open_prepared(paths[0])
+            return _as_asked(open_prepared(paths[0]), reading)
     threads = threads or cpu_count()
-    return gather(read_batches(source, finder, threads), resolving, threads, name_of(source))
+
+    def again() -> Iterator[Batch]:
+        finder.keeps_written_times = True
+        return read_batches(source, finder, threads)
+
+    # A pipe cannot be read again, so its times are kept from the start.
+    on_disk = all(
+        isinstance(path, str | os.PathLike) and (os.path.isfile(path) or os.path.isdir(path)) for path in paths
+    )
+    finder.keeps_written_times = not on_disk
+    return gather(
+        read_batches(source, finder, threads), resolving, threads, name_of(source), again if on_disk else None
+    )
+
+
+def _as_asked(store: Store, reading: Reading) -> Store:
+    """Ratings that have been read already. --missing still applies to them, but the names of events are gone."""
+    origin = store.origin
+    if reading.weights and reading.event_weights() != Reading(weights=origin.event_weights or None).event_weights():  # type: ignore[arg-type]
+        raise InputError("--weights cannot change ratings that are read or prepared already. Give it to that step.")
+    words = [word for word in (reading.missing or "").split(",") if word and word not in origin.missing.split(",")]
+    if not words:
+        return store
+    codes = np.array([float(word) for word in words if re.match(NUMBER, word.strip())], np.float32)
+    if len(codes) and any(np.isin(batch.value, codes).any() for batch in store.batches()):
+        coo = in_memory(store)
+        if not len(store := coo.select(~np.isin(coo.value, codes))):
+            raise InputError(f"--missing {reading.missing} leaves no ratings.")
+    return store.with_origin(origin._replace(missing=",".join(filter(None, [origin.missing, *words]))))
 
 
 def open_held_out(source: Source, reading: Reading, config: Config, threads: int | None = None) -> Store:

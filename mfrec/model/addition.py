@@ -7,7 +7,6 @@ import numpy as np
 
 from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.store import Store
-from mfrec.errors import warn
 from mfrec.model.weights import Seen, Side, Weights
 
 
@@ -18,20 +17,10 @@ class Addition:
         self.weights, self.ratings = weights, in_memory(ratings)
         self.known = weights.indices(ratings)
         self.range = self.ratings.summary.low, self.ratings.summary.high  # as they were given
-        self._check_scale()
         if weights.timeline and "time" in ratings.optional:  # they are moved to the time for which its biases hold
             columns = self.ratings.columns
             values = columns.value - weights.timeline.change(*self.pairs(), columns.time)
             self.ratings = replace(self.ratings, columns=replace(columns, value=values, time=None), layouts=None)
-
-    def _check_scale(self) -> None:
-        (low, high), scale = self.range, self.weights.scale
-        margin = (scale.high - scale.low) / 2
-        if not self.weights.chances and (low < scale.low - margin or high > scale.high + margin):
-            warn(
-                f"These ratings run from {low:g} to {high:g}, but the model's from {scale.low:g} to {scale.high:g}. "
-                "Are they on the same scale?"
-            )
 
     def pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """The model's index for each rating's user and item."""
@@ -66,6 +55,9 @@ class Addition:
         merged = old._replace(
             users=old.users.merged(fitted[0]), items=old.items.merged(fitted[1]) if fitted[1] else old.items
         )
+        if trend := old.trend:
+            added_items = len(merged.items.ids) - len(old.items.ids)
+            merged = merged._replace(trend=trend._replace(popularity=np.pad(trend.popularity, (0, added_items))))
         if seen is None:
             return merged._replace(seen=None)
         users, items = merged.indices(self.ratings)

@@ -13,6 +13,7 @@ from mfrec.errors import InputError, warn
 from mfrec.model.frames import typed
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.runtime.files import PathLike, replacing
+from mfrec.runtime.outputs import LIBMF, TABLE, VECTORS, Output
 from mfrec.runtime.threads import cut
 
 
@@ -48,12 +49,23 @@ def export_parquet(weights: Weights, path: PathLike, keep_ids: bool, include_see
                 columns["seen"] = pa.LargeListArray.from_arrays(seen.starts, weights.items.ids.take(seen.items).names)
             yield pa.table(columns)
 
-    with replacing(path) as temporary:
+    with replacing(path, VECTORS) as temporary:
         write_parquet(temporary, tables())
 
 
 def id_map_path(path: PathLike) -> str:
     return f"{os.fspath(path)}.ids.csv"
+
+
+def _seen_path(path: PathLike) -> str:
+    return f"{os.fspath(path)}.seen.csv"
+
+
+def files_of(path: PathLike, format: str, include_seen: bool) -> dict[str, Output]:
+    """All that an export writes."""
+    if format != "libmf":
+        return {os.fspath(path): VECTORS}
+    return {os.fspath(path): LIBMF, id_map_path(path): TABLE} | ({_seen_path(path): TABLE} if include_seen else {})
 
 
 def _as_row_numbers(ids: IdMap) -> np.ndarray | None:
@@ -96,7 +108,7 @@ def _seen_tables(weights: Weights, seen: Seen) -> Iterator[pa.Table]:
 
 def export_libmf(weights: Weights, path: PathLike, keep_ids: bool, include_seen: bool) -> None:
     original, weights = weights, _rows_for_libmf(weights, keep_ids)
-    with replacing(path) as model, replacing(id_map_path(path)) as id_map:
+    with replacing(path, LIBMF) as model, replacing(id_map_path(path)) as id_map:
         with model.open("w", newline="\n") as file:
             for kind, indices, _, vectors in _vectors(weights):
                 if not file.tell():
@@ -105,7 +117,7 @@ def export_libmf(weights: Weights, path: PathLike, keep_ids: bool, include_seen:
                 line = ("p" if kind == "user" else "q") + "%d T" + " %.9g" * vectors.shape[1]
                 np.savetxt(file, np.column_stack([indices, vectors]), line)
         if include_seen and original.seen:
-            write_tables(f"{os.fspath(path)}.seen.csv", _seen_tables(original, original.seen))
+            write_tables(_seen_path(path), _seen_tables(original, original.seen))
         with id_map.open("wb") as ids_file:
             sides = {"user": weights.users.ids, "item": weights.items.ids}
             tables = (

@@ -10,14 +10,18 @@ from mfrec.model.signals import Strength, Trend
 from mfrec.model.stored_parts import to_stored, with_stored
 from mfrec.model.weights import Seen, Side, Weights
 from mfrec.objectives.scale import Scale
-from mfrec.runtime.files import PathLike
+from mfrec.runtime import outputs
+from mfrec.runtime.files import Guard, PathLike
 from mfrec.runtime.floats import all_finite
-from mfrec.runtime.tensorfile import Format, expect, stored_config
+from mfrec.runtime.tensorfile import Facts, Format, Tensors, expect, stored_config
+from mfrec.runtime.tiled import is_finite
 
-MODEL = Format("model", 4, checked_from=3)
+MODEL = Format("model", 5, checked_from=3, output=outputs.MODEL)
+Stored = tuple[Weights, dict[str, Any], list[dict[str, Any]]]  # with the config and the history
 
 
-def write_model(path: PathLike, weights: Weights, config: dict[str, Any], history: list[dict[str, Any]]) -> None:
+def write_model(path: PathLike, model: Stored, guard: Guard | None = None) -> None:
+    weights, config, history = model
     tensors: dict[str, np.ndarray] = {}
     for name, side in (("user", weights.users), ("item", weights.items)):
         tensors |= side.ids.tensors(name)
@@ -32,45 +36,51 @@ def write_model(path: PathLike, weights: Weights, config: dict[str, Any], histor
     if weights.strength:
         facts["strength"] = weights.strength._asdict()
     more_tensors, more_facts = to_stored(weights)
-    MODEL.write(path, tensors | more_tensors, facts | more_facts)
+    MODEL.write(path, tensors | more_tensors, facts | more_facts, _parse, guard)
 
 
-def read_model(path: PathLike, mapped: bool = False) -> tuple[Weights, dict[str, Any], list[dict[str, Any]]]:
-    """Checked so far that no kernel can index out of bounds."""
+def read_model(path: PathLike, mapped: bool = False) -> Stored:
     with MODEL.read(path, mapped) as (tensors, facts):
-        config = stored_config(facts["config"])
-        users, items = _side(tensors, "user"), _side(tensors, "item")
-        expect(users.factors.shape[1] == items.factors.shape[1] == config.factors, "factors")
-        seen = Seen(tensors["seen_starts"], tensors["seen_items"]) if "seen_starts" in tensors else None
-        if seen:
-            expect(seen.starts.dtype == np.int64 and seen.starts.shape == (len(users.ids) + 1,), "seen items")
-            expect(seen.items.dtype == np.int32 and seen.items.shape == (seen.starts[-1],), "seen items")
-            expect(seen.starts[0] == 0 and np.diff(seen.starts).min() >= 0, "seen items")
-            expect(seen.items.view(np.uint32).max(initial=0) < len(items.ids), "seen items")
-        low, high = (
-            limit if facts[name] is None else float(facts[name])
-            for name, limit in (("low", -math.inf), ("high", math.inf))
-        )
-        scale = Scale(float(facts["mean"]), float(facts["unit"]), low, high)
-        expect(math.isfinite(scale.mean) and 0 < scale.unit < math.inf and low <= high, "scale")
-        trend = _trend(tensors["item_popularity"], facts["trend"], len(items.ids)) if "trend" in facts else None
-        strength = _strength(facts["strength"]) if "strength" in facts else None
-        expect(config.goal != "lists" or (trend and strength), "facts of lists")
-        user_type, item_type = map(str, facts.get("id_types", ("", "")))
-        expect(not config.objective.log_odds or config.likes_from is not None, "likes")
-        weights = Weights(
-            users, items, scale, seen, trend, strength, (user_type, item_type), bool(config.objective.log_odds)
-        )
-        return with_stored(weights, tensors, facts), config.resolved().to_dict(), list(facts["history"])
+        # An update could leave a file of version 4 or less without the popularity of the items that it added.
+        if (popularity := tensors.get("item_popularity")) is not None and len(popularity) < len(tensors["item_counts"]):
+            tensors["item_popularity"] = np.pad(popularity, (0, len(tensors["item_counts"]) - len(popularity)))
+        return _parse(tensors, facts)
+
+
+def _parse(tensors: Tensors, facts: Facts) -> Stored:
+    """Checked so far that no kernel can index out of bounds."""
+    config = stored_config(facts["config"])
+    users, items = _side(tensors, "user"), _side(tensors, "item")
+    expect(users.factors.shape[1] == items.factors.shape[1] == config.factors, "factors")
+    seen = Seen(tensors["seen_starts"], tensors["seen_items"]) if "seen_starts" in tensors else None
+    if seen:
+        expect(seen.starts.dtype == np.int64 and seen.starts.shape == (len(users.ids) + 1,), "seen items")
+        expect(seen.items.dtype == np.int32 and seen.items.shape == (seen.starts[-1],), "seen items")
+        expect(seen.starts[0] == 0 and np.diff(seen.starts).min() >= 0, "seen items")
+        expect(seen.items.view(np.uint32).max(initial=0) < len(items.ids), "seen items")
+    low, high = (
+        limit if facts[name] is None else float(facts[name]) for name, limit in (("low", -math.inf), ("high", math.inf))
+    )
+    scale = Scale(float(facts["mean"]), float(facts["unit"]), low, high)
+    expect(math.isfinite(scale.mean) and 0 < scale.unit < math.inf and low <= high, "scale")
+    trend = _trend(tensors["item_popularity"], facts["trend"], len(items.ids)) if "trend" in facts else None
+    strength = _strength(facts["strength"]) if "strength" in facts else None
+    expect(config.goal != "lists" or (trend and strength), "facts of lists")
+    user_type, item_type = map(str, facts.get("id_types", ("", "")))
+    expect(not config.objective.log_odds or config.likes_from is not None, "likes")
+    weights = Weights(
+        users, items, scale, seen, trend, strength, (user_type, item_type), bool(config.objective.log_odds)
+    )
+    return with_stored(weights, tensors, facts), config.resolved().to_dict(), list(facts["history"])
 
 
 def _side(tensors: dict[str, np.ndarray], name: str) -> Side:
     side = Side(IdMap.from_tensors(tensors, name), *(tensors[f"{name}_{part}"] for part in Side._fields[1:]))
-    expect(side.factors.ndim == 2 and side.factors.dtype in (np.float16, np.float32), f"{name} factors")
+    expect(len(side.factors.shape) == 2 and side.factors.dtype in (np.float16, np.float32), f"{name} factors")
     expect(side.biases.shape == side.counts.shape == side.factors.shape[:1] == (len(side.ids),), f"{name} rows")
     expect(side.biases.dtype == np.float32 and side.counts.dtype == np.int64, f"{name} rows")
     expect(side.counts.min() >= 0 < side.counts.max(), f"{name} counts")
-    expect(all_finite(side.factors) and all_finite(side.biases), f"{name} values")
+    expect(is_finite(side.factors) and all_finite(side.biases), f"{name} values")
     return side
 
 

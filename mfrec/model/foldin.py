@@ -47,8 +47,6 @@ def loss_weights(weights: Weights, config: Config, ratings: Coo) -> np.ndarray:
     if strength is None:
         weighted = uses_weights(ratings, config)
         return columns.weight / np.float32(ratings.mean_weight) if weighted else np.ones(len(columns), np.float32)
-    if strength.event_weights and columns.weight is None:
-        warn(f"These events all count alike, but the model was trained with --weights {strength.event_weights}.")
     # Bare events say nothing in the units of the model's counts or ratings, so each counts as a typical one.
     bare = ratings.origin.unrated and columns.weight is None
     return np.float32(config.confidence) * (strength.of_amounts(columns.value) if bare else strength.of(columns))

@@ -174,7 +174,10 @@ def prediction_errors(weights: Weights, ratings: Store, config: Config) -> dict[
     warm_count, count, kept = 0, len(ratings), []
     for batch in ratings.batches(weights.used_columns(ratings)):
         user, item = indices[0].take(batch.user), indices[1].take(batch.item)
-        predictions, warm = weights.predict(user, item, batch.time).astype(np.float64), weights.warm(user, item)
+        predictions, warm = (
+            weights.predict(user, item, weights.times_of(batch)).astype(np.float64),
+            weights.warm(user, item),
+        )
         kept += [predictions] * weights.chances
         errors = np.abs(predictions - batch.value)
         absolute += float(errors.sum())

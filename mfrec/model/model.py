@@ -13,20 +13,24 @@ from mfrec.config import Config, Ranking, Reading, Run
 from mfrec.data.hold.ids import WORTH_A_KERNEL, as_column, to_arrow, type_name
 from mfrec.data.hold.store import Store
 from mfrec.data.ratings import Source, need_for, open_store
+from mfrec.data.read.doubts import check_no_code
 from mfrec.data.read.frames import collected, columns_of, is_frame, labels_of
 from mfrec.data.read.roles import ColumnFinder, Need, find_column
 from mfrec.data.read.times import parse_times
 from mfrec.errors import InputError, suggest
-from mfrec.model.export import EXPORTS
+from mfrec.model.admission import admitted
+from mfrec.model.export import EXPORTS, files_of
 from mfrec.model.file import read_model, write_model
 from mfrec.model.filters import narrowed
 from mfrec.model.foldin import fold_in
 from mfrec.model.frames import as_frame, library_of, picked, typed
 from mfrec.model.libmf import read_libmf
 from mfrec.model.metrics import Metrics, measure_errors, measure_ranking, warn_if_worse_than_mean, warn_of_overlap
+from mfrec.model.signals import in_unit_of
 from mfrec.model.weights import Weights
-from mfrec.runtime.files import PathLike
+from mfrec.runtime.files import PathLike, check_writable
 from mfrec.runtime.interrupts import interruptible
+from mfrec.runtime.lineage import Lineage
 from mfrec.runtime.notebook import html_table
 from mfrec.runtime.views import read_only
 
@@ -64,6 +68,8 @@ class Model:
         self._weights, self._config, self._history = weights, config, history
         self._backend = backend  # where lists for many users are scored
         self._settings = Config.from_dict(config)
+        self._lineage: Lineage | None = None  # of the file that it was loaded from
+        self._derived = False  # it adds to what that file held
 
     def __repr__(self) -> str:
         return "<Model: {users:,} users, {items:,} items, {factors} factors in {dtype}>".format(**self.describe())
@@ -126,8 +132,7 @@ class Model:
     def _times(self, given: Any) -> np.ndarray:
         if not self._weights.timeline:
             raise InputError("This model was not trained with --time, so its predictions do not depend on it.")
-        self._weights.check_times(times := parse_times(given))
-        return times
+        return in_unit_of(self._weights.timeline.now, parse_times(given))
 
     @interruptible
     def evaluate(self, ratings: Source, top: int | None = None, *, relevant: float | None = None) -> Metrics:
@@ -137,6 +142,7 @@ class Model:
         """
         run = Run(top=top, relevant=relevant)  # type: ignore[arg-type]
         store = open_store(ratings, Reading(), need_for(self._settings.loss), self._settings.timed)
+        check_no_code(store, "test ratings", self._weights.rating_range)
         metrics = self._measure(store.spelled_as(self._weights.ids), run)
         if metrics.rmse and store.summary.std:  # else these are pairs for the lists alone
             warn_if_worse_than_mean(metrics)
@@ -315,9 +321,8 @@ class Model:
 
         A file without a column of users has the ratings of one, whose id is "me".
         """
-        store = open_store(ratings, Reading(), need_for(self._settings.loss), self._settings.timed, solo=True)
-        store = store.spelled_as(self._weights.ids)
-        return Model(fold_in(self._weights, self._settings, store), self._config, self._history, self._backend)
+        store = admitted(ratings, Reading(), self._weights, self._settings, solo=True)
+        return derived(self, fold_in(self._weights, self._settings, store), self._history)
 
     @interruptible
     def export(self, path: PathLike, format: str, *, keep_ids: bool = False, include_seen: bool = False) -> None:
@@ -331,12 +336,18 @@ class Model:
             raise InputError(
                 "This model was imported, or trained with --no-keep-seen, so it has no seen items to include."
             )
+        for file, output in files_of(path, format, include_seen).items():
+            check_writable(file, output)
         EXPORTS[format](self._weights, path, keep_ids, include_seen)
 
     @interruptible
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file. An existing file is replaced only once the new one is whole."""
-        write_model(path, self._weights, self._config, self._history)
+        """Write one safetensors file. It replaces only another model, and only once it is whole.
+
+        An updated model does not replace the file that it came from if someone else has replaced that since.
+        """
+        guard = functools.partial(self._lineage.replacing, check=self._derived) if self._lineage else None
+        write_model(path, (self._weights, self._config, self._history), guard)
 
 
 @interruptible
@@ -350,12 +361,21 @@ def load(path: PathLike, *, mmap: bool = False, format: str = "mfrec", backend: 
         raise InputError(f"Unknown format {format!r}. {suggest(str(format), ('mfrec', 'libmf'))}")
     if backend not in ("cpu", "cuda"):
         raise InputError(f"Lists are scored with --backend cpu or --backend cuda, not with {backend!r:.60}.")
+    lineage = Lineage(path)
     model = Model(*(read_libmf(path) if format == "libmf" else read_model(path, mmap)), backend)
+    model._lineage = lineage
     if backend == "cuda":
         importlib.import_module("mfrec.model.ranking").open_scorer(backend)  # a missing GPU is named now
     if len(model.user_biases) + len(model.item_biases) >= WORTH_A_KERNEL:
         importlib.import_module("mfrec.model.asking")  # and with it Numba, for which no first request should wait
     return model
+
+
+def derived(model: Model, weights: Weights, history: list[dict[str, Any]]) -> Model:
+    """A model that adds to this one."""
+    new = Model(weights, model._config, history, model._backend)
+    new._lineage, new._derived = model._lineage, True
+    return new
 
 
 def weights_of(model: Model) -> Weights:

@@ -9,7 +9,8 @@ import numpy as np
 from mfrec.config import Config, Ranking
 from mfrec.data.hold.record import Columns
 from mfrec.data.read.values import parse_ratings
-from mfrec.errors import InputError, warn
+from mfrec.errors import InputError, remark
+from mfrec.model.admission import check_range
 from mfrec.model.filters import ItemFilter
 from mfrec.model.ranking import Ranker
 from mfrec.model.scan import NO_SKETCH, Sketch, best_for
@@ -51,6 +52,8 @@ class Server:
         items, first = np.unique(
             ids.find_few([given] if isinstance(given, str | int) else given, "item"), return_index=True
         )
+        if len(items) and items[-1] == len(ids):
+            remark("The history has items that are unknown to the model. They are ignored.")
         return items[items < len(ids)], None if values is None else values[first[items < len(ids)]]
 
     def visitor(self, items: np.ndarray, values: np.ndarray | None) -> tuple[np.ndarray, float]:
@@ -64,8 +67,8 @@ class Server:
             values = ones * np.float32(scale.high if scale.high < np.inf else scale.mean + scale.unit)
         else:
             values = config.objective.targets(values, config)
-        if np.abs(values - values.clip(scale.low, scale.high)).max(initial=0) > (scale.high - scale.low) / 2:
-            warn(f"This history has ratings far outside the model's, which run from {scale.low:g} to {scale.high:g}.")
+        if self._weights.rating_range and len(values):
+            check_range(scale, float(values.min()), float(values.max()), "Put the history on the model's scale.")
         penalty, scaled = len(items) * config.penalties(np.array([len(items)]))[0], (values - scale.mean) / scale.unit
         row = config.objective.fold_in(
             History(self._fixed, items, scaled, weights, None, penalty, scale.mean / scale.unit), config

@@ -7,6 +7,7 @@ import numpy as np
 
 from mfrec.config import parse_duration
 from mfrec.data.hold.record import Columns
+from mfrec.errors import InputError
 from mfrec.runtime.threads import cut
 
 EVENTS_PER_HALVING = 4  # in a user's recent taste, an event counts half as much as one that is this many newer
@@ -14,6 +15,7 @@ USUAL_NEWEST_SHARE = 0.04  # the usual half-life is the time in which this newes
 LEAST_TREND = 1e-4  # so that popularity still orders the items for a user whose factors say nothing
 TILE = 1 << 17  # events that are worked on at a time, so that temporary arrays stay in the cache
 _SAMPLE = 1 << 18
+_DAYS_TO_1970 = 25_569  # as a spreadsheet counts them
 
 
 def sample_stride(count: int) -> int:
@@ -73,9 +75,23 @@ def ticks_per_second(now: float) -> float:
 
     A spreadsheet counts days from 1900, and saves that number for a cell that has lost its date format.
     """
-    if 25_569 <= now < 73_051:  # 1970 to 2099
+    if _DAYS_TO_1970 <= now < 73_051:  # 1970 to 2099
         return 1 / 86_400
     return 1000.0 ** max(0, math.ceil(math.log(max(abs(now), 1) / 1e11, 1000)))
+
+
+def in_unit_of(now: float, times: np.ndarray) -> np.ndarray:
+    """Times in the unit of a model whose latest is `now`. Only dates show their unit, by their size."""
+    theirs = present(times) if len(times) else now
+    if max(now, theirs) < 1e8:
+        return times
+    if min(now, theirs) < 1e8 and ticks_per_second(min(now, theirs)) == 1:
+        raise InputError(
+            f"These times are such as {theirs:.0f}, and the model's such as {now:.0f}. Give them in its unit."
+        )
+    if (ours := ticks_per_second(now)) == (given := ticks_per_second(theirs)):
+        return times
+    return (times - _DAYS_TO_1970 * (given < 1)) / given * ours + _DAYS_TO_1970 * (ours < 1)
 
 
 def half_life_in_ticks(text: str, now: float) -> float:

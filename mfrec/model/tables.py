@@ -32,7 +32,8 @@ def prediction_tables(model: Model, pairs: Store, interval: float | None = None)
     for batch in pairs.batches(weights.used_columns(pairs)):
         user, item = users.take(batch.user), items.take(batch.item)
         ids = {"user": pairs.ids[0].column(batch.user), "item": pairs.ids[1].column(batch.item)}
-        yield pa.table(ids | weights.answers(user, item, batch.time, interval) | {"cold": ~weights.warm(user, item)})
+        answers = weights.answers(user, item, weights.times_of(batch), interval)
+        yield pa.table(ids | answers | {"cold": ~weights.warm(user, item)})
 
 
 def unknown_users(model: Model, names: pa.Array) -> np.ndarray:

@@ -5,6 +5,7 @@
 Biases are in the user's units. An unknown user or item has the index one past the last, and adds nothing.
 """
 
+import math
 import numbers
 import statistics
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,10 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap
-from mfrec.data.hold.store import Origin, Store
+from mfrec.data.hold.record import Columns
+from mfrec.data.hold.store import Store
 from mfrec.data.hold.timeline import Timeline
 from mfrec.errors import InputError, warn
-from mfrec.model.signals import Strength, Trend, present, ticks_per_second
+from mfrec.model.signals import Strength, Trend, in_unit_of
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.threads import cut, parallel
@@ -124,10 +126,21 @@ class Weights(NamedTuple):
     timeline: Timeline | None = None  # the biases hold for its latest time
     spread: Spread | None = None
     profiles: tuple["Profile | None", "Profile | None"] = (None, None)
+    signs: bool = False  # a known pair's prediction is 1 or -1, by the formula's sign, as in LIBMF's classifiers
 
     @property
     def ids(self) -> tuple[IdMap, IdMap]:
         return self.users.ids, self.items.ids
+
+    @property
+    def now(self) -> float | None:
+        """Its latest time, if it knows of times."""
+        return self.timeline.now if self.timeline else self.trend.now if self.trend and self.trend.timed else None
+
+    @property
+    def rating_range(self) -> tuple[float, float] | None:
+        """Of its training ratings, if it predicts ratings and knows that."""
+        return None if self.chances or self.signs or math.isinf(self.scale.low) else (self.scale.low, self.scale.high)
 
     @property
     def tiled(self) -> bool:
@@ -166,19 +179,14 @@ class Weights(NamedTuple):
         return ("time",) if self.timeline and "time" in ratings.optional else ()
 
     def check_times_in(self, ratings: Store, needed: bool = True) -> None:
-        """Unless they are `needed`, times may be absent, but not unreadable."""
-        if self.used_columns(ratings):
-            self.check_times(next(ratings.batches(("time",))).time)
-        elif self.timeline and (needed or ratings.origin.why_no_times != Origin().why_no_times):
-            warn(f"The model takes these pairs to be at its latest time. {ratings.origin.why_no_times}")
+        """Times may be absent, but not unreadable. If they are `needed`, their absence is pointed out."""
+        if self.timeline and not self.used_columns(ratings):
+            ratings.check_times_were_read()
+            if needed:
+                warn(f"The model takes these pairs to be at its latest time. {ratings.origin.why_no_times}")
 
-    def check_times(self, times: np.ndarray) -> None:
-        if self.timeline and len(times):
-            ours, theirs = self.timeline.now, present(times)
-            if ticks_per_second(theirs) != ticks_per_second(ours) or (theirs < 1e8) != (ours < 1e8):
-                warn(
-                    f"These times are such as {theirs:.0f}, and the model's such as {ours:.0f}. Is their unit the same?"
-                )
+    def times_of(self, batch: Columns) -> np.ndarray | None:
+        return in_unit_of(self.timeline.now, batch.time) if self.timeline and batch.time is not None else None
 
     def known(self, user: np.ndarray, item: np.ndarray) -> np.ndarray:
         return (user < len(self.users.ids)) & (item < len(self.items.ids))
@@ -222,6 +230,8 @@ class Weights(NamedTuple):
             if self.timeline and time is not None:
                 score += self.timeline.change(u, i, time[rows])
             score = score.clip(self.scale.low, self.scale.high)
+            if self.signs:
+                score = np.where(self.known(u, i), np.where(score > 0, 1, -1), score)
             result[rows] = chance_of(score) if self.chances else score
 
         tiles = cut(len(user), 1 << 20 if self.tiled else max(256, (1 << 18) // max(self.users.factors.shape[1], 1)))

@@ -1,35 +1,65 @@
-"""The layout of a safetensors file, for what its library cannot do: mapped tensors, and tiled ones."""
+"""The layout of a safetensors file, for what its library cannot do: safe reading, mapped tensors and tiled ones."""
 
 import functools
 import json
+import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from mfrec.runtime.files import PathLike
+from mfrec.runtime.header import read_header
 from mfrec.runtime.tiled import Deferred, Tiled
 
-_DTYPES = {"BOOL": "?", "U8": "u1", "I32": "<i4", "I64": "<i8", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+_DTYPES = {
+    "BOOL": "?", "U8": "u1", "U32": "<u4", "I32": "<i4", "I64": "<i8", "F16": "<f2", "F32": "<f4", "F64": "<f8"
+}  # fmt: skip
 _NAMES = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}
 
 
-def _header(path: PathLike) -> bytes:
-    with open(path, "rb") as file:
-        return (length := file.read(8)) + file.read(int.from_bytes(length, "little"))
+class TensorReader:
+    """An open file. It raises ValueError, LookupError or TypeError if the header does not describe that.
 
+    The library's reader maps the file, and so ends the process if the file is cut meanwhile. It also panics when
+    memory runs out.
+    """
 
-def mapped_tensors(path: PathLike) -> dict[str, np.ndarray]:
-    """Views of the file, whose pages all processes share."""
-    content = np.asarray(np.memmap(path, np.uint8, "c"))
-    start = 8 + int(content[:8].view("<u8")[0])
-    entries = {name: own for name, own in json.loads(content[8:start].tobytes()).items() if name != "__metadata__"}
-    return {
-        name: content[start:][slice(*own["data_offsets"])].view(_DTYPES[own["dtype"]]).reshape(own["shape"])
-        for name, own in entries.items()
-    }
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._header = file, read_header(file)
+        self._entries: dict[str, dict[str, Any]] = json.loads(self._header[8:])
+        self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
+        self.names = sorted(self._entries, key=lambda name: self._entries[name]["data_offsets"])
+        self.size = 0  # of all tensors, in bytes
+        for name in self.names:
+            (start, stop), (shape, dtype) = self._entries[name]["data_offsets"], self._kind(name)
+            if start != self.size or min(shape, default=0) < 0 or stop - start != math.prod(shape) * dtype.itemsize:
+                raise ValueError("bad offsets")
+            self.size = stop
+        if len(self._header) + self.size != os.fstat(file.fileno()).st_size:
+            raise ValueError("its size does not fit its header")
+
+    def _kind(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
+        return tuple(self._entries[name]["shape"]), np.dtype(_DTYPES[self._entries[name]["dtype"]])
+
+    def _start(self, name: str) -> int:
+        return len(self._header) + self._entries[name]["data_offsets"][0]
+
+    def read(self, name: str) -> np.ndarray:
+        shape, dtype = self._kind(name)
+        self._file.seek(self._start(name))
+        return np.fromfile(self._file, dtype, math.prod(shape)).reshape(shape)
+
+    def mapped(self) -> dict[str, np.ndarray]:
+        """Views of the file, whose pages all processes share."""
+        content = np.asarray(np.memmap(self._file, np.uint8, "c"))
+        return {name: np.ndarray(*self._kind(name), content, self._start(name)) for name in self.names}
+
+    def tiled(self, name: str) -> Deferred:
+        shape, dtype = self._kind(name)
+        read = functools.partial(_rows_in_file, os.path.abspath(self._file.name), self._header, name)
+        return Deferred(read, [np.arange(shape[0])], shape[1:], dtype)
 
 
 def _rows_in_file(path: str, header: bytes, name: str, rows: np.ndarray) -> np.ndarray:
@@ -37,13 +67,8 @@ def _rows_in_file(path: str, header: bytes, name: str, rows: np.ndarray) -> np.n
     with open(path, "rb") as file:
         if file.read(len(header)) != header:
             raise FileNotFoundError(f"{path} is another file now")
-    return mapped_tensors(path)[name].take(rows, 0)
-
-
-def tiled_tensor(path: PathLike, name: str) -> Deferred:
-    entry = json.loads((header := _header(path))[8:])[name]
-    read = functools.partial(_rows_in_file, os.path.abspath(path), header, name)
-    return Deferred(read, [np.arange(entry["shape"][0])], tuple(entry["shape"][1:]), _DTYPES[entry["dtype"]])
+        file.seek(0)
+        return TensorReader(file).mapped()[name].take(rows, 0)
 
 
 def write_tiled(path: Path, tensors: Mapping[str, Any], metadata: Callable[[dict[str, int]], dict[str, str]]) -> None:

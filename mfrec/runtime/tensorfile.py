@@ -3,20 +3,22 @@
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from mfrec.config import Config, rule_of, with_present_names
-from mfrec.errors import InputError
-from mfrec.runtime.files import PathLike, replacing
-from mfrec.runtime.host import cpu_count
-from mfrec.runtime.layout import mapped_tensors, tiled_tensor, write_tiled
+from mfrec.errors import InputError, MfrecError
+from mfrec.runtime.files import Guard, PathLike, replacing
+from mfrec.runtime.header import looks_like_tensors, read_header
+from mfrec.runtime.host import cpu_count, memory_limit, size_text
+from mfrec.runtime.layout import TensorReader, write_tiled
+from mfrec.runtime.outputs import Output
 from mfrec.runtime.threads import parallel
 from mfrec.runtime.tiled import Tiled
 
@@ -33,15 +35,35 @@ class _Newer(Exception):
     """A file has something that this release does not know. The message says what."""
 
 
+Tensors = dict[str, Any]  # NumPy arrays, or Tiled tables
+Facts = dict[str, Any]
+_DAMAGE = LookupError, ValueError, TypeError, AttributeError, RecursionError
+
+
 class Format(NamedTuple):
     kind: str
     version: int
     checked_from: int  # the first version whose files all have a checksum
+    output: Output
 
-    def write(self, path: PathLike, tensors: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+    def write(
+        self,
+        path: PathLike,
+        tensors: Tensors,
+        facts: Facts,
+        parse: Callable[[Tensors, Facts], object],
+        guard: Guard | None = None,
+    ) -> None:
+        """`parse` is what reading will call. Content that it would take for damaged replaces no file."""
         header = {"format": f"mfrec {self.kind}", "version": str(self.version), "facts": json.dumps(facts)}
         tensors = {name: own if isinstance(own, Tiled) else np.ascontiguousarray(own) for name, own in tensors.items()}
-        with replacing(path) as temporary:
+        try:
+            parse(tensors, json.loads(header["facts"]))
+        except _DAMAGE as error:
+            raise MfrecError(
+                f"Cannot write {path}: this {self.kind} could not be opened again ({error}). Nothing was replaced."
+            ) from None
+        with replacing(path, self.output, guard) as temporary:
             if any(isinstance(own, Tiled) for own in tensors.values()):
                 return write_tiled(
                     temporary, tensors, lambda sums: header | {"checksum": checksum(header, tensors, sums)}
@@ -64,13 +86,18 @@ class Format(NamedTuple):
         if os.access(path, os.R_OK) and not looks_like_tensors(path):
             raise InputError(f"{path} is damaged, or is not an mfrec {self.kind}.")
         try:
-            with safe_open(os.fspath(path), "numpy") as file:
-                header = file.metadata() or {}
+            with open(path, "rb") as file:
+                header = (reader := TensorReader(file)).metadata
                 if "checksum" not in header:
                     self._check_kind(header)
-                tensors: dict[str, Any] = mapped_tensors(path) if mapped else {}
-                for name in () if mapped else file.keys():
-                    tensors[name] = tiled_tensor(path, name) if name.endswith(tiled) else file.get_tensor(name)
+                if mapped:
+                    tensors: Tensors = reader.mapped()
+                else:
+                    if not tiled and reader.size > memory_limit():  # a container would kill us instead
+                        raise MemoryError
+                    tensors = {
+                        name: (reader.tiled if name.endswith(tiled) else reader.read)(name) for name in reader.names
+                    }
             self._verify(header, tensors)
             yield tensors, json.loads(header["facts"])
         except _OtherKind as error:
@@ -81,9 +108,13 @@ class Format(NamedTuple):
             raise InputError(f"{path} is damaged{error}: its content does not match its checksum.") from None
         except _Newer as error:
             raise InputError(f"{path} is from a newer version of mfrec ({error}). Upgrade mfrec.") from None
+        except MemoryError:
+            raise InputError(
+                f"There is not enough memory to read {path}, of {size_text(os.path.getsize(path))}."
+            ) from None
         except OSError as error:
-            raise InputError(f"Cannot read {path}: {error}.") from None
-        except (SafetensorError, LookupError, ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+        except _DAMAGE as error:
             raise InputError(f"{path} is damaged, or is not an mfrec {self.kind} ({error}).") from None
 
     def _verify(self, header: dict[str, str], tensors: Mapping[str, np.ndarray]) -> None:
@@ -122,33 +153,13 @@ def checksum(header: Mapping[str, str], tensors: Mapping[str, Any], known: Mappi
     return f"{zlib.crc32(listing.encode()):08x}"
 
 
-def _metadata(path: PathLike) -> dict[str, str] | None:
-    try:
-        with safe_open(os.fspath(path), "numpy") as file:
-            return file.metadata() or {}
-    except (OSError, SafetensorError):
-        return None
-
-
-def format_of(path: PathLike) -> str | None:
-    """What a safetensors file calls itself, such as "mfrec model". None if it cannot be opened as one."""
-    return None if (header := _metadata(path)) is None else header.get("format", "")
-
-
-def facts_of(path: PathLike) -> dict[str, Any]:
+def facts_of(path: PathLike) -> Facts:
     """Unverified, and empty if there are none."""
     try:
-        return dict(json.loads((_metadata(path) or {})["facts"]))
-    except (KeyError, ValueError, TypeError):
+        with open(path, "rb") as file:
+            return dict(json.loads(json.loads(read_header(file)[8:])["__metadata__"]["facts"]))
+    except (OSError, *_DAMAGE):
         return {}
-
-
-def looks_like_tensors(path: PathLike) -> bool:
-    """Whether a file starts as safetensors files do: with a header's length in 8 bytes, and a brace."""
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return False
-    with open(path, "rb") as file:
-        return file.read(9)[4:] == b"\0\0\0\0{"
 
 
 def expect(condition: object, what: str) -> None:

@@ -10,6 +10,7 @@ import yaml
 from mfrec.config import with_present_names
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike, replacing
+from mfrec.runtime.outputs import SETTINGS
 
 MAX_BYTES = 65_536
 MAX_DEPTH = 8
@@ -76,5 +77,5 @@ def over_config(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def write_yaml(path: PathLike, values: Mapping[str, Any]) -> None:
-    with replacing(path) as temporary:
+    with replacing(path, SETTINGS) as temporary:
         temporary.write_text(yaml.safe_dump(dict(values), sort_keys=False), encoding="utf-8")

@@ -13,6 +13,7 @@ from typing import Any
 import mfrec
 from mfrec.config import Config, Run
 from mfrec.data.ratings import Ratings, need_for, open_held_out, open_store
+from mfrec.data.read.doubts import check_no_code
 from mfrec.data.read.roles import Need
 from mfrec.data.read.sources import reading_from
 from mfrec.data.synthetic import synthesize
@@ -20,6 +21,7 @@ from mfrec.errors import InputError, MfrecError
 from mfrec.runtime.files import replacing
 from mfrec.runtime.host import cpu_count, cpu_name
 from mfrec.studies.plan import DataSet, Plan
+from mfrec.training.goal import goal_for
 from mfrec.training.trainer import run_to_end
 
 Result = dict[str, Any]
@@ -34,8 +36,9 @@ def provenance(backend: str | None) -> Result:
     }
 
 
-def _open(data: DataSet, configs: list[Config]) -> tuple[Ratings, Ratings, str]:
+def _open(data: DataSet, plan: Plan) -> tuple[Ratings, Ratings, str]:
     """Training and test ratings, and a hash of both. The split is the same for all variants and seeds."""
+    configs = list(plan.variants.values())
     needs = {need_for(config.loss): config for config in configs}
     config = needs.get(Need.RATINGS) or needs.get(Need.LISTS) or configs[0]  # the one that asks the most of the file
     extras = any(map(data.run.needs_times, configs))
@@ -43,6 +46,11 @@ def _open(data: DataSet, configs: list[Config]) -> tuple[Ratings, Ratings, str]:
         store: Any = synthesize(data.synthetic)
     else:
         store = open_store(data.ratings, data.reading, need_for(config.loss), extras)
+    check_no_code(store, f"ratings of {data.name}")
+    if plan.goal_is_open and goal_for(store) != "ratings":
+        raise InputError(f"{data.name} has no ratings to predict, as all are the same. Give the setting 'goal: lists'.")
+    if Need.LISTS in needs and data.run.split != "random":
+        store.check_times_were_read("give its data set 'split: random'")
     if data.run.test:
         train, test = (
             store,
@@ -93,7 +101,7 @@ def run_experiment(plan: Plan, folder: str) -> Iterator[tuple[Result, bool]]:
         if not os.path.exists(path):
             raise InputError(f"Cannot read {path}: there is no such file.")
     for data in plan.data:
-        train, test, data_hash = _open(data, list(plan.variants.values()))
+        train, test, data_hash = _open(data, plan)
         for seed in plan.seeds:  # outermost, so that a slow spell of the machine falls on all variants alike
             for variant, config in plan.variants.items():
                 settings = replace(config, seed=seed).to_dict() | _measures(data.run, config)

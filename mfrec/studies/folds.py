@@ -53,7 +53,10 @@ def open_for_folds(ratings: Source, settings: dict[str, Any]) -> tuple[Ratings, 
     check_folds(run)
     check_runnable(config.resolved())
     store = open_store(ratings, reading, need_to_train(settings), run.needs_times(config), config.threads)
-    return Ratings(in_memory(store)), with_goal(store, settings)
+    settings = with_goal(store, settings)
+    if sort_settings(settings, Config, Reading, Run)[0].goal == "lists" and run.split != "random":
+        store.check_times_were_read("give --split random")
+    return Ratings(in_memory(store)), settings
 
 
 def fold_reports(ratings: Ratings, folds: int, settings: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -40,6 +40,14 @@ class Plan(NamedTuple):
     data: list[DataSet]
     variants: dict[str, Config]
     seeds: list[int]
+    goal_is_open: bool  # some variant names neither a goal nor a loss
+
+    def inputs(self) -> list[str]:
+        files = [
+            (*data.ratings, *(data.run.test or ()), data.run.user_features, data.run.item_features)
+            for data in self.data
+        ]
+        return [path for paths in files for path in paths if path]
 
 
 @contextmanager
@@ -125,10 +133,12 @@ def read_plan(path: str, data: dict[str, Any] | None = None, overrides: dict[str
         with _within("variants"):
             named = _mapping(spec.get("variants")) or {"default": {}}
         variants: dict[str, Config] = {}
+        goal_is_open = False
         for name, own in named.items():
             with _within(f"variant {name!r}"):
                 for count, (label, config) in enumerate(_expand(name, _mapping(own), common), len(variants) + 1):
                     if count * len(sets) * len(seeds) > MOST_RUNS:
                         raise InputError(f"An experiment may have at most {MOST_RUNS:,} runs.")
                     variants[label] = config
-    return Plan(str(spec.get("name") or os.path.basename(path)), sets, variants, seeds)
+                goal_is_open |= not any((common | _mapping(own)).get(key) for key in ("goal", "loss"))
+    return Plan(str(spec.get("name") or os.path.basename(path)), sets, variants, seeds, goal_is_open)

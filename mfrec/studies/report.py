@@ -7,6 +7,7 @@ from typing import Any
 from mfrec.config import BASELINES
 from mfrec.errors import require
 from mfrec.runtime.files import PathLike, replacing
+from mfrec.runtime.outputs import PAGE
 from mfrec.studies.experiment import Result, provenance
 from mfrec.studies.tables import by_variant, summary_table
 
@@ -40,7 +41,7 @@ def _section(number: int, name: str, results: list[Result], figures: Path | None
     variants = {variant: runs for (_, variant), runs in by_variant(done).items()}
     shown = list(pictures(variants)) if variants else []
     for picture in shown if figures else ():
-        with replacing(Path(figures or "", f"{number}-{picture.name}.svg")) as temporary:
+        with replacing(Path(figures or "", f"{number}-{picture.name}.svg"), PAGE) as temporary:
             temporary.write_bytes(picture.svg)
     rows, top = summary_table(results), next((result["top"] for result in done if result.get("top")), None)
     keys = [key for key in _COLUMNS if any(row[key] is not None for row in rows)]
@@ -72,7 +73,7 @@ def write_report(title: str, results: list[Result], path: PathLike, figures: Pat
         for number, name in enumerate(dict.fromkeys(result["dataset"] for result in results), 1)
     ]
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
-    with replacing(path) as temporary:
+    with replacing(path, PAGE) as temporary:
         page = templates.get_template("report.html").render(title=title, sections=sections)
         temporary.write_text(page, encoding="utf-8", errors="backslashreplace")
 

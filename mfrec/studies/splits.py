@@ -13,7 +13,9 @@ from mfrec.data.hold.coo import Coo, in_memory
 from mfrec.data.ratings import need_to_train, open_store
 from mfrec.errors import InputError, warn
 from mfrec.runtime.files import Paths, as_list
+from mfrec.runtime.outputs import TABLE, check_not_input, check_replaceable
 from mfrec.studies.folds import check_folds, folds_of
+from mfrec.training.goal import goal_for
 
 
 def _value_header(whole: Coo) -> str | None:
@@ -47,8 +49,16 @@ def write_splits(ratings: Paths, folder: str, settings: dict[str, Any]) -> list[
     for source in as_list(ratings):
         if any(target.resolve().is_relative_to(Path(source).resolve()) for target in targets):
             raise InputError(f"Writing to {folder} would change the input {source}. Write to another folder.")
+    for target in targets:
+        check_not_input(target, as_list(ratings))
+        check_replaceable(target, TABLE)
     coo = in_memory(open_store(ratings, reading, need_to_train(settings), extras=True))
-    by = run.split_for(Config(goal="lists") if coo.origin.unrated else config, "time" in coo.optional)
+    timed = "time" in coo.optional
+    if timed and not run.split and not study.folds and settings.get("goal") is None:  # the goal decides the split
+        config = Config(goal=goal_for(coo), seed=config.seed)
+    if (coo.origin.unrated or config.goal == "lists") and run.split != "random":
+        coo.check_times_were_read("give --split random")
+    by = run.split_for(config, timed)
     share = DEFAULT_HOLDOUT if run.holdout is None else run.holdout
     splits = folds_of(coo, study.folds, run, config.seed) if study.folds else [coo.split(share, config.seed, by)]
     if coo.origin.unrated and _value_header(coo):

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from mfrec.config import YARDSTICKS
 from mfrec.data.disk.writers import write_tables
+from mfrec.runtime.outputs import PAGE, TABLE, check_not_input, check_replaceable
 from mfrec.studies.experiment import Result
 
 Table = list[dict[str, Any]]
@@ -68,7 +69,17 @@ def epoch_table(results: list[Result]) -> Table:
     ]
 
 
+def check_outputs(folder: Path, inputs: list[str]) -> None:
+    """Before any run: an experiment's tables and its report must replace no input, and no model."""
+    for name, output in ({f"{name}.csv": TABLE for name in _TABLES} | {"report.html": PAGE}).items():
+        check_not_input(folder / name, inputs)
+        check_replaceable(folder / name, output)
+
+
+_TABLES = {"results": run_table, "summary": summary_table, "epochs": epoch_table}
+
+
 def write_csv_tables(results: list[Result], folder: Path) -> None:
-    for name, make in (("results", run_table), ("summary", summary_table), ("epochs", epoch_table)):
+    for name, make in _TABLES.items():
         if rows := make(results):
             write_tables(folder / f"{name}.csv", [pa.Table.from_pylist(rows)])

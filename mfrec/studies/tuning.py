@@ -26,7 +26,7 @@ from mfrec.data.ratings import Ratings, Source, need_to_train, open_held_out, op
 from mfrec.errors import DivergenceError, InputError, require
 from mfrec.model.metrics import baselines_of
 from mfrec.runtime.host import cpu_count
-from mfrec.training.goal import with_goal
+from mfrec.training.goal import check_columns, with_goal
 from mfrec.training.pilot import resolve_for
 from mfrec.training.search import RECENCIES, TRENDS
 from mfrec.training.trainer import Trainer, run_to_end
@@ -58,11 +58,13 @@ class Tuner:
         settings = with_goal(self.store, settings)
         self.asked = sort_settings(settings, Config, Reading, Run)[0]
         check_runnable(self.asked.resolved())
+        check_columns(self.store, self.asked, self.reading, self.run)
         given = {name: value for name, value in vars(self.asked).items() if settings.get(name) is not None}
         self.given = {name: value for name, value in given.items() if value is not None}
         # What every run gets. With the loss named, none of them looks at the data for its goal again.
         self.common = self.given | {"loss": self.asked.loss, "top": self.run.top, "relevant": self.run.relevant}
         self.common |= self.run.features | {"encoding": self.reading.encoding}
+        self.common |= {"split": "random"} if self.run.split == "random" else {}
         if self.asked.solver == "gibbs":
             raise InputError("--solver gibbs finds its own penalties, so there is nothing to tune.")
         self.metric, self.for_lists = self.run.metric(self.asked), self.asked.goal == "lists"

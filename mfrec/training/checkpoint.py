@@ -1,6 +1,5 @@
 """The checkpoint file: all that a run needs to go on, on any backend. docs/formats.md describes it."""
 
-import os
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -8,13 +7,15 @@ import numpy as np
 
 from mfrec.backends.base import ROW, Job, Rows, Sampler, State
 from mfrec.config import ADAPTIVE, HARDWARE, Config
+from mfrec.data.hold.store import same_pairs
 from mfrec.errors import InputError
-from mfrec.runtime.files import PathLike, check_writable
+from mfrec.runtime import outputs
+from mfrec.runtime.files import PathLike
 from mfrec.runtime.floats import all_finite
-from mfrec.runtime.tensorfile import Format, expect, format_of, stored_config
+from mfrec.runtime.tensorfile import Facts, Format, Tensors, expect, facts_of, stored_config
 from mfrec.runtime.tiled import is_finite
 
-CHECKPOINT = Format("checkpoint", 3, checked_from=2)
+CHECKPOINT = Format("checkpoint", 4, checked_from=2, output=outputs.CHECKPOINT)
 # The name in the file of each field of Rows.
 _STORED_AS = {field: field for field in Rows._fields} | {
     "updates_per_epoch": "pace",
@@ -24,14 +25,15 @@ _STORED_AS = {field: field for field in Rows._fields} | {
 _MAY_CHANGE = (*HARDWARE, "keep_seen")
 
 
-def claim(path: PathLike) -> None:
-    """Make sure that a checkpoint can be written here, and that it would replace nothing but another."""
-    check_writable(path)
-    if not os.path.exists(path) or not os.path.getsize(path) or (found := format_of(path)) == "mfrec checkpoint":
-        return
-    if found in ("mfrec model", "mfrec prepared index"):
-        raise InputError(f"{path} is an {found}, not an mfrec checkpoint. Name another file for --checkpoint.")
-    raise InputError(f"{path} is damaged, or is not an mfrec checkpoint. Name another file, or move this one away.")
+def claim(path: PathLike, ratings: str, train: str) -> None:
+    """Make sure that a new run would replace no checkpoint of other ratings. The last two are fingerprints."""
+    facts = facts_of(path)
+    if facts and facts.get("ratings") != ratings and facts.get("data", {}).get("train") != train:
+        split = "" if facts.get("ratings") else ", or on another split of them"
+        raise InputError(
+            f"{path} is the checkpoint of a run on other ratings{split}. Name another file for --checkpoint, or "
+            "remove this one first."
+        )
 
 
 class Checkpoint(NamedTuple):
@@ -42,6 +44,7 @@ class Checkpoint(NamedTuple):
     policy: dict[str, np.ndarray]
     states: dict[str, State]  # "last", and with early stopping "best"
     chain: dict[str, np.ndarray]  # a sampler's memory
+    ratings: str | None  # from version 4, the fingerprint of the ratings before any were held out
 
     def save(self, path: PathLike) -> None:
         tensors = {f"policy.{name}": array for name, array in self.policy.items()}
@@ -50,20 +53,25 @@ class Checkpoint(NamedTuple):
             for side, rows in zip(("users", "items"), state, strict=True):
                 tensors |= {f"{name}.{side}.{_STORED_AS[part]}": array for part, array in rows._asdict().items()}
         settings = {"asked": self.asked.to_dict(), "config": self.config.to_dict()}
-        CHECKPOINT.write(path, tensors, settings | {"data": self.data, "history": self.history})
+        facts = settings | {"data": self.data, "history": self.history, "ratings": self.ratings}
+        CHECKPOINT.write(path, tensors, facts, self._parse)
 
     @classmethod
     def load(cls, path: PathLike, tiled: bool = False) -> "Checkpoint":
         """If `tiled`, the large tables stay in the file, for workers to read."""
         with CHECKPOINT.read(path, tiled=(".factors", ".moments") * tiled) as (tensors, facts):
-            names = {key.partition(".")[0] for key in tensors} - {"policy", "chain"} | {"last"}
-            states = {name: (_rows(tensors, f"{name}.users."), _rows(tensors, f"{name}.items.")) for name in names}
-            policy, chain = (
-                {key.removeprefix(prefix): array for key, array in tensors.items() if key.startswith(prefix)}
-                for prefix in ("policy.", "chain.")
-            )
-            asked, config = stored_config(facts["asked"]), stored_config(facts["config"]).resolved()
-            return cls(asked, config, facts["data"], facts["history"], policy, states, chain)
+            return cls._parse(tensors, facts)
+
+    @classmethod
+    def _parse(cls, tensors: Tensors, facts: Facts) -> "Checkpoint":
+        names = {key.partition(".")[0] for key in tensors} - {"policy", "chain"} | {"last"}
+        states = {name: (_rows(tensors, f"{name}.users."), _rows(tensors, f"{name}.items.")) for name in names}
+        policy, chain = (
+            {key.removeprefix(prefix): array for key, array in tensors.items() if key.startswith(prefix)}
+            for prefix in ("policy.", "chain.")
+        )
+        asked, config = stored_config(facts["asked"]), stored_config(facts["config"]).resolved()
+        return cls(asked, config, facts["data"], facts["history"], policy, states, chain, facts.get("ratings"))
 
     def restore_chain(self, path: PathLike, sampler: Sampler | None) -> None:
         for name, array in sampler.memory().items() if sampler else ():
@@ -71,9 +79,12 @@ class Checkpoint(NamedTuple):
                 raise InputError(f"{path} is damaged: its chain does not fit its settings.")
             array[...] = self.chain[name]
 
-    def resumed_config(self, path: PathLike, asked: Config, data: dict[str, str]) -> Config:
-        """The config to go on with, if this is the same run."""
+    def resumed_config(self, path: PathLike, asked: Config, data: dict[str, str], revalued: bool) -> Config:
+        """The config to go on with, if this is the same run. `revalued` ratings had outliers or repeats."""
         advice = "Give the same, or leave out --resume to start anew."
+        if revalued and self.ratings is None:
+            # Before version 4, outliers were clipped by other rules, and a repeated pair kept its last row.
+            data = data | {"train": self.data["train"]} if same_pairs(data["train"], self.data["train"]) else data
         if data != self.data:
             raise InputError(
                 f"{path} was made with other ratings or features, or another split or measure of them. {advice}"

@@ -18,6 +18,7 @@ from mfrec.data.hold.store import Store
 from mfrec.data.hold.weighting import uses_weights
 from mfrec.data.hold.wild import clips_outliers, find_wild, tamed
 from mfrec.data.ratings import Ratings, Source, need_to_train, open_held_out, open_store
+from mfrec.data.read.doubts import check_no_code
 from mfrec.errors import MfrecError
 from mfrec.model.metrics import (
     Metrics,
@@ -25,14 +26,15 @@ from mfrec.model.metrics import (
     warn_if_worse_than_mean,
 )
 from mfrec.model.model import Model, weights_of
-from mfrec.runtime.files import PathLike
+from mfrec.runtime import outputs
+from mfrec.runtime.files import PathLike, check_writable
 from mfrec.runtime.host import check_memory, cpu_count, using_threads
 from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.yamlfile import over_config
 from mfrec.training.checkpoint import Checkpoint, claim
 from mfrec.training.clock import Clock
 from mfrec.training.finish import Fit, to_weights, usual_trend
-from mfrec.training.goal import warn_of_idle_columns, with_goal
+from mfrec.training.goal import check_columns, with_goal
 from mfrec.training.initial import initial_state
 from mfrec.training.judges import judging, ranker_for, simpler_models
 from mfrec.training.loop import Loop, Record, Start
@@ -68,18 +70,19 @@ class Trainer:
         self._asked, reading, self._run = sort_settings(self._given, Config, Reading, Run)
         check_runnable(self._asked.resolved())
         if self._run.checkpoint:
-            claim(self._run.checkpoint)
+            check_writable(self._run.checkpoint, outputs.CHECKPOINT)
         self._threads = threads = self._asked.threads or cpu_count()
         with self._clock.phase("read"):
             self._train = self._read(ratings, reading, threads)
             self._held = self._read_held_out(reading, threads)
         with self._clock.phase("prepare"), using_threads(threads):
+            self._source = self._train.fingerprint if self._run.checkpoint else ""
             self._hold_out()
             self._features = self._read_features(reading)
             per_worker = max(1, threads // (self._asked.resolved().workers or 1))
             asked = replace(self._asked, threads=self._asked.threads or per_worker)
             check_fits(self._train, (quick_settings(self._train, asked) if asked.quick else asked))
-            resuming = self._run.resume and os.path.exists(self._run.checkpoint)
+            resuming = self._run.resume and os.path.exists(path := self._run.checkpoint) and os.path.getsize(path)
             self._loop = self._resume(asked) if resuming else self._begin(asked)
         with self._clock.phase("evaluate"):
             self._baselines = simpler_models(self._train, self._held.get("test"), self._loop)
@@ -91,7 +94,7 @@ class Trainer:
         store = open_store(ratings, reading, need_to_train(self._given), self._run.needs_times(self._asked), threads)
         self._asked = sort_settings(with_goal(store, self._given), Config, Reading, Run)[0]
         check_runnable(self._asked.resolved())
-        warn_of_idle_columns(store, self._asked, reading)
+        check_columns(store, self._asked, reading, self._run)
         if self._asked.timed:
             store.need_times("--time")
         return in_memory(store) if self._asked.goal == "lists" else store
@@ -100,6 +103,8 @@ class Trainer:
         sources = {"validation": self._run.validation, "test": self._run.test}
         given = {name: source for name, source in sources.items() if source is not None}
         opened = {name: open_held_out(source, reading, self._asked, threads) for name, source in given.items()}
+        for name, store in opened.items():
+            check_no_code(store, f"{name} ratings", (self._train.summary.low, self._train.summary.high))
         return {name: store.spelled_as(self._train.ids) for name, store in opened.items()}
 
     def _hold_out(self) -> None:
@@ -127,14 +132,16 @@ class Trainer:
         return features_for(self._train, self._run, reading.encoding)
 
     def _begin(self, asked: Config) -> Loop:
+        if self._run.checkpoint:
+            claim(self._run.checkpoint, self._source, self._train.fingerprint)
         return self._open_loop(resolve_for(self._train, asked, self._run), initial_state)
 
     def _resume(self, asked: Config) -> Loop:
         path = self._run.checkpoint
         saved = Checkpoint.load(path, asked.backend == "ray")
-        if self._train is not self._untamed and saved.data.get("train") == self._untamed.fingerprint:
-            self._train = self._untamed  # the first release trained on wild values as they were
-        config = saved.resumed_config(path, asked, self._fingerprints)
+        config = saved.resumed_config(
+            path, asked, self._fingerprints, bool(self._train.duplicates or find_wild(self._untamed))
+        )
         loop = self._open_loop(config, functools.partial(saved.state_for, path))
         saved.restore_chain(path, loop.sampler)
         loop.go_on_from(saved.history, saved.policy, saved.states)
@@ -205,7 +212,7 @@ class Trainer:
         if self._run.checkpoint:
             states = loop.checkpoint_states()
             memories = loop.policy.memory, states, loop.sampler.memory() if loop.sampler else {}
-            saved = Checkpoint(self._asked, loop.config, self._fingerprints, loop.history, *memories)
+            saved = Checkpoint(self._asked, loop.config, self._fingerprints, loop.history, *memories, self._source)
             saved.save(self._run.checkpoint)
         return copy.deepcopy(record)
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from mfrec.config import UPDATE_SETTINGS, Config, Reading, sort_settings
-from mfrec.data.hold.coo import Coo, in_memory, joined
-from mfrec.data.hold.wild import tamed
-from mfrec.data.ratings import Source, need_for, open_store
+from mfrec.data.hold.coo import Coo, joined
+from mfrec.data.ratings import Source
 from mfrec.errors import InputError, suggest, warn
 from mfrec.model.addition import Addition
-from mfrec.model.model import Model, load, weights_of
+from mfrec.model.admission import admitted
+from mfrec.model.model import Model, derived, load, weights_of
 from mfrec.model.refresh import refresh
 from mfrec.model.weights import Weights
 from mfrec.runtime.files import PathLike
@@ -27,6 +27,7 @@ STALE = 0.25  # the share of a model's ratings that may come by updates before i
 MOSTLY_KNOWN = 1 / 3  # with this share of known pairs, ratings are being given again; fewer are taken for corrections
 FEWEST_REPEATS = 10  # so are a handful, whatever their share
 SURPRISE = 3  # an error of this many times the training RMSE shows that a known pair has a new value
+MOST_RECORDS = 100  # of updates, in a model's history
 LEAST_REPLAY = 0.9  # of the model's ratings; rows would forget those that a replay lacks
 
 
@@ -61,7 +62,7 @@ def update(
     if ratings is None:
         if replay is not None or (user_features is None and item_features is None):
             raise InputError("Give new ratings, or the features of new users or items.")
-        return Model(old, model.config, model.history)
+        return derived(model, old, model.history)
     if config.objective.predicts_ratings and math.isinf(old.scale.low):
         raise InputError(
             "An imported model does not say what it was trained on, so it cannot be updated. Train one anew."
@@ -70,13 +71,11 @@ def update(
         "threads": asked.threads or cpu_count()
     }
 
-    def opened(source: Source) -> Coo:
-        store = open_store(source, reading, need_for(config.loss), config.timed, own["threads"]).spelled_as(old.ids)
-        return in_memory(tamed(store) if config.objective.predicts_ratings and not old.chances else store)
-
     with using_threads(own["threads"]):
-        addition = Addition(old, opened(ratings))
-        whole = None if replay is None else _with_replay(addition, opened(replay))
+        new = admitted(ratings, reading, old, config, own["threads"])
+        addition = Addition(old, new)
+        earlier = None if replay is None else admitted(replay, reading, old, config, own["threads"])
+        whole = None if earlier is None else _with_replay(addition, earlier)
         known = int(np.count_nonzero(~addition.unseen))
         if whole:
             own = replay_settings((len(addition.ratings) - known) / len(whole.ratings)) | own
@@ -85,18 +84,39 @@ def update(
             weights, records = refresh(addition, config), []
         else:
             weights, records = _without_replay(addition, config, own, model.history)
-    if config.objective.predicts_ratings and not old.chances:
+    if old.rating_range:
         low, high = addition.range
-        scale = old.scale._replace(low=min(old.scale.low, low), high=max(old.scale.high, high))
-        weights = weights._replace(scale=scale, trend=None)
+        weights = weights._replace(
+            scale=old.scale._replace(low=min(old.scale.low, low), high=max(old.scale.high, high))
+        )
+    if old.trend and not old.strength:  # it only serves as the baseline of this model's lists
+        events = new.columns[addition.unseen]
+        events = replace(events, item=weights.indices(new)[1][events.item])
+        weights = weights._replace(
+            trend=old.trend.plus(events, 1.0, len(weights.items.ids)) if len(events) else weights.trend
+        )
     *records, last = [record | {"update": True} for record in records or [{"epoch": 0}]]
-    history = [
-        *model.history,
-        *records,
-        last | {"added": len(addition.ratings) - known, "known": known, "replay": bool(whole)},
-    ]
+    last |= {"added": len(addition.ratings) - known, "known": known, "replay": bool(whole)}
+    history = _bounded([*model.history, *records, last])
     _warn_if_stale(history, weights, config)
-    return Model(weights, model.config, history)
+    return derived(model, weights, history)
+
+
+def _added_since_training(history: list[Record]) -> int:
+    """The ratings that updates have added since the model was trained, or last replayed."""
+    added = 0
+    for record in history:
+        added = 0 if record.get("replay") else added + record.get("added_earlier", 0) + record.get("added", 0)
+    return added
+
+
+def _bounded(history: list[Record]) -> list[Record]:
+    """With only the newest records of updates. The first of those counts the ratings that the others added."""
+    trained, updates = ([record for record in history if ("update" in record) == kind] for kind in (False, True))
+    if len(updates) <= MOST_RECORDS:
+        return history
+    first, *others = updates[-MOST_RECORDS:]
+    return [*trained, first | {"added_earlier": _added_since_training(updates[:-MOST_RECORDS])}, *others]
 
 
 def _check_settings(config: Config, given: dict[str, Any], replay: object) -> None:
@@ -164,9 +184,6 @@ def _news(addition: Addition, history: list[Record]) -> Addition | None:
 
 
 def _warn_if_stale(history: list[Record], weights: Weights, config: Config) -> None:
-    added = 0
-    for record in history:
-        added = 0 if record.get("replay") else added + record.get("added", 0)
-    if (share := added / weights.users.counts.sum()) >= STALE:
+    if (share := _added_since_training(history) / weights.users.counts.sum()) >= STALE:
         replay = ", or update it with --replay" * (config.objective.predicts_ratings and config.by_sgd)
         warn(f"{share:.0%} of this model's ratings have come by updates. It is time to train it anew{replay}.")

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +32,7 @@ from mfrec.data.hold.record import DTYPES, REQUIRED, Columns
 from mfrec.data.hold.repeats import resolve_repeats
 from mfrec.data.hold.store import Origin
 from mfrec.data.read.batch import Batch, Numbering, joint_origin
-from mfrec.data.read.doubts import warn_of_values
+from mfrec.data.read.doubts import check_no_code, check_values
 from mfrec.data.read.files import read_batches
 from mfrec.data.read.gather import check_ids, checked_rule
 from mfrec.data.read.roles import ColumnFinder, Need
@@ -126,6 +127,11 @@ def _append(folder: Path, ratings: np.ndarray, optional: tuple[str, ...]) -> Non
             file.write(array.view(np.uint8).data)
 
 
+def _lost_times(origin: Origin, rows: np.ndarray) -> np.ndarray:
+    """Repeats ask for times only if those are no column, and here that means that they could not be read."""
+    raise InputError(origin.why_no_times)
+
+
 def _check_target(folder: Path, sources: Paths) -> None:
     if any(map(is_prepared, as_list(sources))):
         raise InputError("These ratings are prepared already. Give the files that they came from.")
@@ -149,19 +155,25 @@ def prepare(sources: Paths, folder: PathLike, reading: Reading, need: Need, band
             read_batches(sources, ColumnFinder(reading, need, extras=True), cpu_count()), spill, name_of(sources)
         )
         rule = checked_rule(reading, spilled.origin, spilled.optional)
+        timed = "time" in spilled.optional or spilled.origin.unreadable_times
+        times_of = partial(_lost_times, spilled.origin) if timed and not reading.duplicates else None
         # A multiple of 4 can be shared evenly among the usual small numbers of workers.
         bands = bands or -(-fastest_bands(spilled.counts, _ROW_BYTES, _THREADS) // 4) * 4
         sides = deal_both(spilled.counts, bands, 0)
         sizes = np.zeros((bands, bands), np.int64)
         for a, part in _partition(spill, spilled, sides, parts):
-            blocks = _arrange(resolve_repeats(_read_part(part).only(spilled.optional), spilled.ids, rule), a, sides)
+            columns = resolve_repeats(_read_part(part).only(spilled.optional), spilled.ids, rule, times_of)
+            blocks = _arrange(columns, a, sides)
             _append(target, blocks.ratings, spilled.optional)
             sizes[a] += blocks.sizes[0]
         stored = DiskBlocks(sides, target, np.r_[0, np.cumsum(sizes)], spilled.optional)
         repeats = int(spilled.counts[0].sum() - sizes.sum())
-        write_index(target, Prepared(spilled.ids, repeats, stored, spilled.optional, spilled.origin))
-        del stored  # Windows renames no folder while a file in it is mapped
-    prepared = open_prepared(folder)
-    if not prepared.origin.unrated:
-        warn_of_values(prepared, name_of(sources))
-    return prepared
+        ratings = Prepared(spilled.ids, repeats, stored, spilled.optional, spilled.origin)
+        try:
+            if not ratings.origin.unrated:
+                check_values(ratings, name_of(sources))
+                check_no_code(ratings)
+            write_index(target, ratings)
+        finally:  # Windows neither renames nor removes a folder while a file in it is mapped
+            vars(stored).pop("mapped", None)
+    return open_prepared(folder)

@@ -15,17 +15,18 @@ from mfrec.data.hold.blocks import Bands, Blocks, Plan, block_seed, shuffle
 from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.record import DTYPES, OPTIONAL, REQUIRED, Columns, packed_dtype
-from mfrec.data.hold.store import Origin, Store, Summary, held_out_count
+from mfrec.data.hold.store import NO_TIMES_KEPT, Origin, Store, Summary, held_out_count
 from mfrec.errors import InputError
 from mfrec.runtime.files import PathLike
-from mfrec.runtime.tensorfile import Format, expect, facts_of
+from mfrec.runtime.outputs import Content, Output
+from mfrec.runtime.tensorfile import Facts, Format, Tensors, expect, facts_of
 
-PREPARED = Format("prepared index", 3, checked_from=3)
+PREPARED = Format("prepared index", 4, checked_from=3, output=Output("a prepared index", (Content.PREPARED,)))
 INDEX, RATINGS = "mfrec-index.safetensors", "mfrec-ratings.bin"
 # Each optional column has a file of its own, in the order of RATINGS, so that a run reads only those that it uses.
 OPTIONAL_FILES = {name: f"mfrec-{name}s.bin" for name in OPTIONAL}
 RATING = packed_dtype()
-_ORIGIN_OF_VERSION_1 = Origin(why_no_times="This prepared folder keeps none. Run 'mfrec prepare' again.")
+_ORIGIN_OF_VERSION_1 = Origin(why_no_times=NO_TIMES_KEPT)
 
 
 def is_prepared(path: object) -> bool:
@@ -201,7 +202,8 @@ def write_index(folder: Path, ratings: Prepared) -> None:
         tensors |= {f"{name}_counts": counts, f"{name}_rows": bands.rows, f"{name}_band_starts": bands.starts}
     facts = {name: getattr(summary, name) for name in Summary._fields[1:]}
     facts |= {"optional": ratings.optional, "origin": ratings.origin._asdict()}
-    PREPARED.write(folder / INDEX, tensors, facts | {"duplicates": ratings.duplicates, "checksum": ratings.fingerprint})
+    facts |= {"duplicates": ratings.duplicates, "checksum": ratings.fingerprint}
+    PREPARED.write(folder / INDEX, tensors, facts, functools.partial(_parse, folder))
 
 
 def _bands(tensors: dict[str, np.ndarray], name: str, count: int) -> Bands:
@@ -215,25 +217,28 @@ def _bands(tensors: dict[str, np.ndarray], name: str, count: int) -> Bands:
 def open_prepared(folder: PathLike) -> Prepared:
     """Reads the index alone."""
     with PREPARED.read(Path(folder, INDEX)) as (tensors, facts):
-        ids = IdMap.from_tensors(tensors, "user"), IdMap.from_tensors(tensors, "item")
-        sides, starts = (
-            (_bands(tensors, "user", len(ids[0])), _bands(tensors, "item", len(ids[1]))),
-            tensors["block_starts"],
-        )
-        expect(len(sides[0]) == len(sides[1]) and starts[0] == 0 < starts[-1] and np.diff(starts).min() >= 0, "blocks")
-        optional = tuple(facts.get("optional", ()))
-        expect(optional == tuple(name for name in OPTIONAL if name in optional), "columns")
-        origin = Origin(**facts["origin"]) if "origin" in facts else _ORIGIN_OF_VERSION_1
-        stored = DiskBlocks(sides, Path(folder).resolve(), starts, optional)
-        if "ratings_checksums" in tensors:
-            stored.checksums = {name: tensors[f"{name}_checksums"] for name in ("ratings", *optional)}
-            expect(all(own.shape == (len(starts) - 1,) for own in stored.checksums.values()), "checksums")
-        ratings = Prepared(ids, int(facts["duplicates"]), stored, optional, origin)
-        counts = tensors["user_counts"], tensors["item_counts"]
-        expect(
-            all(side.dtype == np.int64 and side.min() >= 0 and side.sum() == starts[-1] for side in counts), "counts"
-        )
-        ratings.summary = Summary(counts, *(float(facts[name]) for name in Summary._fields[1:]))
-        ratings.fingerprint = stored.content = str(facts["checksum"])
-    len(stored.mapped)  # a missing or cut file is found now
+        ratings = _parse(folder, tensors, facts)
+    len(ratings._stored.mapped)  # a missing or cut file is found now
+    return ratings
+
+
+def _parse(folder: PathLike, tensors: Tensors, facts: Facts) -> Prepared:
+    ids = IdMap.from_tensors(tensors, "user"), IdMap.from_tensors(tensors, "item")
+    sides, starts = (
+        (_bands(tensors, "user", len(ids[0])), _bands(tensors, "item", len(ids[1]))),
+        tensors["block_starts"],
+    )
+    expect(len(sides[0]) == len(sides[1]) and starts[0] == 0 < starts[-1] and np.diff(starts).min() >= 0, "blocks")
+    optional = tuple(facts.get("optional", ()))
+    expect(optional == tuple(name for name in OPTIONAL if name in optional), "columns")
+    origin = Origin(**facts["origin"]) if "origin" in facts else _ORIGIN_OF_VERSION_1
+    stored = DiskBlocks(sides, Path(folder).resolve(), starts, optional)
+    if "ratings_checksums" in tensors:
+        stored.checksums = {name: tensors[f"{name}_checksums"] for name in ("ratings", *optional)}
+        expect(all(own.shape == (len(starts) - 1,) for own in stored.checksums.values()), "checksums")
+    ratings = Prepared(ids, int(facts["duplicates"]), stored, optional, origin)
+    counts = tensors["user_counts"], tensors["item_counts"]
+    expect(all(side.dtype == np.int64 and side.min() >= 0 and side.sum() == starts[-1] for side in counts), "counts")
+    ratings.summary = Summary(counts, *(float(facts[name]) for name in Summary._fields[1:]))
+    ratings.fingerprint = stored.content = str(facts["checksum"])
     return ratings

@@ -8,7 +8,7 @@ import numpy as np
 
 from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap
 from mfrec.data.hold.record import Columns
-from mfrec.data.hold.repeats import resolve_repeats
+from mfrec.data.hold.repeats import TimesOf, resolve_repeats
 from mfrec.data.hold.store import Origin, Store, held_out_count
 from mfrec.errors import InputError
 from mfrec.runtime.host import check_memory, cpu_count
@@ -135,11 +135,11 @@ def joined(first: Coo, second: Coo) -> Coo:
     return without_repeats(whole, "last", cpu_count())
 
 
-def without_repeats(whole: Coo, rule: str, threads: int) -> Coo:
+def without_repeats(whole: Coo, rule: str, threads: int, times_of: TimesOf | None = None) -> Coo:
     """Most sets have none, so they are summed up meanwhile. Both take one thread. `whole` is used up."""
     overlap = threads > 1 and len(whole) >= WORTH_A_KERNEL and rule != "count"
     summing = beside(lambda: overlap and whole.summary, threads if overlap else 1)
-    kept = resolve_repeats(whole.columns, whole.ids, rule)
+    kept = resolve_repeats(whole.columns, whole.ids, rule, times_of)
     summing()
     return whole if kept is whole.columns else Coo(kept, whole.ids, len(whole) - len(kept), whole.origin)
 

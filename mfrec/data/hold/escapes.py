@@ -49,13 +49,18 @@ def respelled(ids: IdMap, known: IdMap) -> IdMap:
     return ids if names is ids.names else IdMap(names)
 
 
+def plain_form(names: pa.Array) -> pa.Array:
+    """In one Unicode form, without invisible characters, and with single spaces between words alone."""
+    plain = pc.replace_substring_regex(pc.utf8_normalize(names, "NFD"), r"\p{Cf}", "")
+    return pc.utf8_trim(pc.replace_substring_regex(plain, f"[{_SPACE}]+", " "), " ")
+
+
 def first_lookalikes(ids: IdMap) -> tuple[str, str] | None:
     """Two ids that differ only in spaces, invisible characters or Unicode form."""
     text = ids.tensors("")["_id_text"]
     if not len(text) or (text.min() > ord(" ") and text.max() < 127):
         return None
-    plain = pc.replace_substring_regex(pc.utf8_normalize(ids.names, "NFD"), r"\p{Cf}", "")
-    coded = pc.utf8_trim(pc.replace_substring_regex(plain, f"[{_SPACE}]+", " "), " ").dictionary_encode()
+    coded = plain_form(ids.names).dictionary_encode()
     if len(coded.dictionary) == len(ids):
         return None
     codes = to_numpy(coded.indices, np.int32)

@@ -1,5 +1,7 @@
 """Resolving repeated (user, item) pairs."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow.compute as pc
 
@@ -9,6 +11,7 @@ from mfrec.errors import InputError
 from mfrec.runtime.host import check_memory
 from mfrec.runtime.threads import cut
 
+TimesOf = Callable[[np.ndarray], np.ndarray]  # gives the times of some rising rows, or raises InputError
 BYTES_PER_REPEAT = 40  # of the keys, rows and orders that resolve it
 _SLICE = 1 << 22
 _CACHED_BYTES = 1 << 22
@@ -86,8 +89,34 @@ def _merge(rows: Columns, starts: np.ndarray, divisors: np.ndarray | int) -> dic
     return merged
 
 
-def resolve_repeats(columns: Columns, ids: tuple[IdMap, IdMap], rule: str) -> Columns:
-    """One row for each pair. The given arrays are overwritten."""
+def _take_newest(
+    columns: Columns, ids: tuple[IdMap, IdMap], rows: np.ndarray, starts: np.ndarray, times_of: TimesOf
+) -> None:
+    """Give the last of each run of `rows` the columns of its newest. Only runs whose values differ need their times."""
+    run = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(rows)))
+    if columns.time is None:
+        differs = np.any([column[rows] != column[rows[starts]][run] for column in columns.arrays().values()], 0)
+        if not (wanted := np.bincount(run, differs)[run] > 0).any():
+            return
+        rows, run, rising = rows[wanted], run[wanted], np.sort(rows[wanted])
+        try:
+            times = times_of(rising)[rising.searchsorted(rows)]
+        except InputError as error:
+            user, item = ids[0].names[columns.user[rows[0]]].as_py(), ids[1].names[columns.item[rows[0]]].as_py()
+            raise InputError(
+                f"Some pairs have several ratings, such as user {user!r} and item {item!r}, and it cannot be told "
+                f"which is the newest. {error} To keep the last row of each, give --duplicates last."
+            ) from None
+    else:
+        times = columns.time[rows]
+    last = np.append(run[1:] != run[:-1], True)
+    newest = rows[np.lexsort((times, run))][last]
+    for column in columns.arrays().values():
+        column[rows[last]] = column[newest]
+
+
+def resolve_repeats(columns: Columns, ids: tuple[IdMap, IdMap], rule: str, times_of: TimesOf | None = None) -> Columns:
+    """One row for each pair. The given arrays are overwritten. With `times_of`, the rule "last" goes by time."""
     if rule == "count":
         columns.value[:] = 1
     if _surely_distinct(columns, ids):
@@ -112,6 +141,8 @@ def resolve_repeats(columns: Columns, ids: tuple[IdMap, IdMap], rule: str) -> Co
     starts = np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]])
     ends = np.r_[starts[1:], len(rows)]
     kept = rows[starts if rule == "first" else ends - 1]
+    if rule == "last" and times_of:
+        _take_newest(columns, ids, rows, starts, times_of)
     if rule in ("mean", "sum", "count"):
         for name, merged in _merge(columns[rows], starts, ends - starts if rule == "mean" else 1).items():
             getattr(columns, name)[kept] = merged

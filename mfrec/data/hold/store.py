@@ -8,15 +8,18 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from mfrec.data.hold.escapes import first_lookalikes, respelled
+from mfrec.data.hold.escapes import respelled
 from mfrec.data.hold.ids import WORTH_A_KERNEL, IdMap
 from mfrec.data.hold.record import Columns
-from mfrec.errors import InputError, warn
+from mfrec.data.hold.spelling import as_known
+from mfrec.errors import InputError
 
 if TYPE_CHECKING:
     from mfrec.data.hold.blocks import Bands, Blocks, Plan
+
+
+NO_TIMES_KEPT = "This prepared folder keeps none. Run 'mfrec prepare' again."
 
 
 class Origin(NamedTuple):
@@ -30,7 +33,20 @@ class Origin(NamedTuple):
     event_weights: str = ""  # the --weights that its events were given
     id_types: tuple[str, str] = ("", "")  # of its users and its items, as ids.type_name gives them
     from_text: bool = False  # its ids come from delimited text, where a leading apostrophe may be an escape
-    real_values: bool = False  # --missing none says that no value is a code for "unrated", or a slip
+    missing: str = ""  # the --missing that it was read with
+    named_columns: bool = False  # --columns gave the roles
+    counted: bool = False  # its header calls the values counts, such as plays
+    ignored_events: bool = False  # it has a column of event names, and was read without --weights
+
+    @property
+    def real_values(self) -> bool:
+        """Whether --missing none says that no value is a code for unrated, or a slip."""
+        return "none" in map(str.strip, self.missing.split(","))
+
+    @property
+    def unreadable_times(self) -> bool:
+        """If times are absent: whether the source had any."""
+        return self.why_no_times not in (Origin().why_no_times, NO_TIMES_KEPT)
 
 
 class Summary(NamedTuple):
@@ -89,15 +105,11 @@ class Store(ABC):
         return Summary(counts, mean, (max(spread, 0) / seen) ** 0.5, low, high)
 
     def spelled_as(self, known: tuple[IdMap, IdMap]) -> "Store":
-        """These ratings, with the ids that `known` has as it spells them. Warns of ids that nearly match."""
+        """These ratings, with the ids that `known` has as it spells them."""
         ids = (
             (respelled(self.ids[0], known[0]), respelled(self.ids[1], known[1])) if self.origin.from_text else self.ids
         )
-        for ours, theirs in zip(ids, known, strict=True):
-            if ours is not theirs and (unknown := np.flatnonzero(theirs.find(ours.names) == len(theirs))).size:
-                both = IdMap(pa.concat_arrays([theirs.names, ours.take(unknown).names]))
-                if (pair := first_lookalikes(both)) and pair[1] not in theirs.texts and pair[0] in theirs.texts:
-                    warn(f"The id {pair[1]!a} is unknown, but differs from {pair[0]!a} only in spaces or Unicode form.")
+        ids = as_known(ids[0], known[0]), as_known(ids[1], known[1])
         if ids == self.ids:
             return self
         other = copy.copy(self)
@@ -111,6 +123,18 @@ class Store(ABC):
     def need_times(self, purpose: str) -> None:
         if "time" not in self.optional:
             raise InputError(f"{purpose} needs timestamps. {self.origin.why_no_times}")
+
+    def check_times_were_read(self, way_without: str = "leave their column out with --columns") -> None:
+        """For whatever uses times where there are any, and would give another result without."""
+        if "time" not in self.optional and self.origin.unreadable_times:
+            raise InputError(
+                f"The timestamps cannot be used. {self.origin.why_no_times} To do without them, {way_without}."
+            )
+
+    def with_origin(self, origin: Origin) -> "Store":
+        other = copy.copy(self)
+        other.origin = origin
+        return other
 
     def describe(self) -> dict[str, float]:
         summary = self.summary
@@ -155,6 +179,11 @@ def _tally(user: Any, item: Any, value: Any, center: float, user_counts: Any, it
     np.add.at(item_counts, item, 1)
     offsets = value.astype(np.float64) - center
     return float(offsets.sum()), float(np.square(offsets).sum())
+
+
+def same_pairs(first: str, second: str) -> bool:
+    """Whether two fingerprints are of the same users and items in the same order, whatever the values."""
+    return first[:16] + first[24:] == second[:16] + second[24:]
 
 
 def held_out_count(total: int, share: float) -> int:

@@ -12,7 +12,7 @@ from mfrec.config import Reading
 from mfrec.data.hold.ids import BadValue, Coded, IdMap, as_column, encode, to_arrow, type_name
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Origin
-from mfrec.data.read.roles import HEADER_WEIGHT, ColumnFinder
+from mfrec.data.read.roles import HEADER_WEIGHT, WRITTEN_TIME, ColumnFinder
 from mfrec.data.read.times import parse_times
 from mfrec.data.read.values import parse_events, parse_present_ratings, parse_ratings, parse_weights, rows_of
 from mfrec.errors import InputError
@@ -30,6 +30,8 @@ class Batch(NamedTuple):
     dropped: int = 0  # rows whose ratings were --missing
     expected: int = 0  # rows that this file and those before it will have, by how much of it has been read
     doubts: tuple[str, ...] = ()  # to warn of; a thread that parses must not, as that would mix up their order
+    written_times: Any = None  # the column of times, where that has not been parsed or could not be
+    timed: bool = False  # its source has times, even if they were not read
 
 
 def parse_batch(
@@ -66,7 +68,11 @@ def parse_batch(
         raise InputError(explain(error)) from None
     typed = columns if ids is encode else {}
     origin, time = (
-        Origin(id_types=(type_name(typed.get("user")), type_name(typed.get("item"))), from_text=not typed),
+        Origin(
+            id_types=(type_name(typed.get("user")), type_name(typed.get("item"))),
+            from_text=not typed,
+            missing=reading.missing or "",
+        ),
         None,
     )
     try:
@@ -87,6 +93,8 @@ def parse_batch(
         origin,
         ids is encode,
         given - len(value),
+        written_times=columns.get("timestamp", columns.get(WRITTEN_TIME)) if time is None else None,
+        timed="timestamp" in columns or WRITTEN_TIME in columns,
     )
 
 
@@ -98,8 +106,15 @@ def with_origin(batch: Batch, finder: ColumnFinder) -> Batch:
     """With what only the finder of its columns knows."""
     unrated = not batch.rated and finder.for_lists(batch.rated)
     named = finder.names_weights and batch.columns.weight is not None
-    origin = batch.origin._replace(unrated=unrated, named_weights=named, event_weights=finder.events_as_given)
-    return batch._replace(origin=origin)
+    origin = batch.origin._replace(
+        unrated=unrated,
+        named_weights=named,
+        event_weights=finder.events_as_given if batch.columns.weight is not None else "",
+        named_columns=bool(finder.reading.columns),
+        counted=finder.found_counts,
+        ignored_events=finder.found_events and not finder.events,
+    )
+    return batch._replace(origin=origin, timed=batch.timed or finder.found_times)
 
 
 def joint_origin(so_far: Origin | None, batch: Batch) -> Origin:

@@ -1,4 +1,4 @@
-"""Warnings of ratings that could be read, but that look misread or would make a poor model."""
+"""Ratings that could be read, but that look misread or would make a wrong model."""
 
 import numpy as np
 import pyarrow.compute as pc
@@ -6,24 +6,32 @@ import pyarrow.compute as pc
 from mfrec.data.hold.escapes import first_lookalikes
 from mfrec.data.hold.ids import IdMap, first_true
 from mfrec.data.hold.store import Store
-from mfrec.data.hold.wild import FEWEST, find_wild
-from mfrec.errors import warn
+from mfrec.data.hold.wild import FEWEST, GAP, MOST_SHARE, find_wild
+from mfrec.errors import InputError, warn
 
 HIGH_CODES, LOW_CODES = (
     (88, 98, 99, 255, 999, 9999, 65535),
     (-1, -9, -99, -999, -9999),
 )  # that often stand for "not rated"
-_SPOILT_IDS = [
-    (b"E+", r"^\d([.,]\d+)?E\+\d+$", "looks rounded by a spreadsheet, so that ids may have merged"),
-    (b".0", r"^\d+\.0$", "looks like a whole number saved as a float. An id is its text: 1.0 and 1 are two ids"),
-]
 
 
-def warn_of_ids(ids: tuple[IdMap, IdMap], source: str) -> None:
+def _first_match(ids: IdMap, hint: bytes, pattern: str) -> str | None:
+    row = first_true(pc.match_substring_regex(ids.names, pattern)) if ids.holds_any(hint) else None
+    return None if row is None else ids.names[row].as_py()
+
+
+def check_spelling(ids: tuple[IdMap, IdMap], source: str) -> None:
     for side in ids:
-        for hint, pattern, problem in _SPOILT_IDS:
-            if side.holds_any(hint) and (row := first_true(pc.match_substring_regex(side.names, pattern))) is not None:
-                warn(f"The id '{side.names[row]}' in {source} {problem}.")
+        if rounded := _first_match(side, b"E+", r"^\d([.,]\d+)?E\+\d+$"):
+            raise InputError(
+                f"The id '{rounded}' in {source} has been rounded by a spreadsheet, so ids may have merged. "
+                "Export the file again, with that column formatted as text."
+            )
+        if whole := _first_match(side, b".0", r"^\d+\.0$"):
+            warn(
+                f"The id '{whole}' in {source} looks like a whole number saved as a float. "
+                "An id is its text: within a file, 1.0 and 1 are two ids."
+            )
         if pair := first_lookalikes(side):
             warn(
                 f"The ids {pair[0]!a} and {pair[1]!a} in {source} differ only in spaces or Unicode form. "
@@ -31,31 +39,50 @@ def warn_of_ids(ids: tuple[IdMap, IdMap], source: str) -> None:
             )
 
 
-def warn_of_values(ratings: Store, source: str) -> None:
-    """Of the likeliest cause alone."""
-    if ratings.summary.low > 1e8:
-        warn(
-            f"The ratings in {source} look like timestamps (the least is {ratings.summary.low:.0f}). "
-            "Choose the right column with --columns."
-        )
-    elif _look_like_ids(ratings):
-        warn(
-            f"The ratings in {source} look like ids: they are whole numbers up to {ratings.summary.high:.0f}. "
+def check_values(ratings: Store, source: str) -> None:
+    """Refuse a column that was guessed and holds no ratings, and point out outliers."""
+    origin, summary = ratings.origin, ratings.summary
+    if origin.real_values:
+        return
+    if summary.low > 1e8:
+        doubt = f"look like timestamps (the least is {summary.low:.0f}). Choose the right column with --columns."
+    elif not origin.counted and _look_like_ids(ratings):
+        doubt = (
+            f"look like ids: they are whole numbers up to {summary.high:.0f}. "
             "Give the order of the columns, as in --columns user,rating,item."
         )
-    elif len(ratings) >= FEWEST and (found := _unrated_code(ratings)):
-        code, count, low, high = found
-        warn(
-            f"{count:,} rating(s) in {source} are {code:g}, and all others run from {low:g} to {high:g}. "
-            f"If {code:g} means unrated, drop those with --missing {code:g}."
-        )
-    elif wild := find_wild(ratings):
-        warn(
-            f"{wild.number:,} rating(s) in {source}, such as {wild.example:.9g}, lie far from all others, which "
-            "run from "
-            f"{wild.low:g} to {wild.high:g}. A model of ratings is trained on the nearest of those instead; "
-            f"--missing {wild.example:.9g} drops them."
-        )
+    else:
+        if (wild := find_wild(ratings)) and not code_problem(ratings, source):
+            warn(
+                f"{wild.number:,} rating(s) in {source}, such as {wild.example:.9g}, lie far from all others, which "
+                f"run from {wild.low:g} to {wild.high:g}. A model of ratings is trained on the nearest of those "
+                f"instead; --missing {wild.example:.9g} drops them."
+            )
+        return
+    if origin.from_text and not origin.named_columns:
+        raise InputError(f"The ratings in {source} {doubt} If they are right, give --columns user,item,rating.")
+    warn(f"The ratings in {source} {doubt}")
+
+
+def code_problem(ratings: Store, name: str, scale: tuple[float, float] | None = None) -> str | None:
+    """A message, if some values may stand for "unrated". Those within a known `scale` are real."""
+    if ratings.origin.real_values or ratings.origin.unrated or len(ratings) < FEWEST:
+        return None
+    codes, low, high = _unrated_codes(ratings)
+    if not (codes := [code for code in codes if not (scale and scale[0] <= code <= scale[1])]):
+        return None
+    count = sum(int(np.isin(batch.value, codes).sum()) for batch in ratings.batches())
+    listed, given = [f"{code:.9g}" for code in codes], [ratings.origin.missing] * bool(ratings.origin.missing)
+    return (
+        f"{count:,} of the {name} are {' or '.join(listed)}, and all others run from {low:g} to {high:g}. "
+        f"If that means unrated, drop them with --missing {','.join([*given, *listed])}. "
+        f"If they are real, give --missing {','.join([*given, 'none'])}."
+    )
+
+
+def check_no_code(ratings: Store, name: str = "ratings", scale: tuple[float, float] | None = None) -> None:
+    if problem := code_problem(ratings, name, scale):
+        raise InputError(problem)
 
 
 def _is_scale(ids: IdMap) -> bool:
@@ -71,22 +98,44 @@ def _look_like_ids(ratings: Store) -> bool:
     if len(ratings) < FEWEST or summary.low < 0 or summary.high <= 100 or summary.mean < summary.high / 10:
         return False
     values = next(ratings.batches()).value[:10_000]
-    if (values != values.round()).any() or (summary.high in HIGH_CODES and _unrated_code(ratings)):
+    if (values != values.round()).any() or (summary.high in HIGH_CODES and _unrated_codes(ratings)[0]):
         return False
     return len(np.unique(values)) > 5 and (summary.high > 1000 or any(map(_is_scale, ratings.ids)))
 
 
-def _unrated_code(ratings: Store) -> tuple[float, int, float, float] | None:
-    """(code, count, low, high) if a usual code stands apart from all other ratings, which run from low to high."""
+def _unrated_codes(ratings: Store) -> tuple[list[float], float, float]:
+    """The values that stand apart from all other ratings as codes do, and the range of those others.
+
+    A usual code needs only a clear gap. Any other value must lie as far out as an outlier, and be too common for one.
+    """
     summary = ratings.summary
-    for code in {summary.low} & {*LOW_CODES} | {summary.high} & {*HIGH_CODES}:
-        count, low, high = 0, np.inf, -np.inf
-        for batch in ratings.batches():
-            others = batch.value[batch.value != code]
-            count += len(batch) - len(others)
-            low, high = min(low, others.min(initial=np.inf)), max(high, others.max(initial=-np.inf))
-        # -1 is a dislike on a scale that ends at 1 or 2, and a step of any scale with other negative ones.
-        below = low >= 0 and high > 2 if code == -1 else code < 2 * min(low, 0)
-        if low < high and (code > 1.5 * high if code > 0 else below):
-            return code, count, float(low), float(high)
-    return None
+    usual = {code for code in (*LOW_CODES, *HIGH_CODES) if summary.low <= code <= summary.high}
+    usual = usual if {summary.low, summary.high} & usual else set()
+    # An end of the range is looked into only if the first ratings leave the five sixths next to it empty.
+    first, reach = next(ratings.batches()).value[:1000], (summary.high - summary.low) * GAP / (GAP + 1)
+    ends = {
+        end for end in (summary.low, summary.high) if end and ((first == end) | (np.abs(first - end) > reach)).all()
+    }
+    if not (candidates := sorted(usual | ends)):
+        return [], summary.low, summary.high
+    counts, low, high = dict.fromkeys(candidates, 0), np.inf, -np.inf
+    for batch in ratings.batches():
+        marked = np.isin(batch.value, candidates)
+        for value, count in zip(*np.unique(batch.value[marked], return_counts=True), strict=True):
+            counts[float(value)] += int(count)
+        low, high = (
+            min(low, batch.value.min(initial=np.inf, where=~marked)),
+            max(high, batch.value.max(initial=-np.inf, where=~marked)),
+        )
+
+    def stands_apart(value: float) -> bool:
+        if value not in usual:
+            span = max(high - low, abs(low) / 4, abs(high) / 4)
+            return max(value - high, low - value) > GAP * span and counts[value] > MOST_SHARE * len(ratings) + 1
+        if value == -1:  # a dislike on a scale that ends at 1 or 2, and a step of any scale with other negative ones
+            return low >= 0 and high > 2
+        return value > 1.5 * high if value > 0 else value < 2 * min(low, 0)
+
+    codes = [value for value in candidates if counts[value] and low < high and stands_apart(value)]
+    others = [low, high, *(value for value in candidates if counts[value] and value not in codes)]
+    return codes, float(min(others)), float(max(others))

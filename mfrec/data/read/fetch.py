@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mfrec.errors import InputError, MfrecError, require, suggest
+from mfrec.runtime.staging import staging_for
 
 HOME = "https://files.grouplens.org/datasets/movielens"
 TERMS = (
@@ -30,6 +31,17 @@ SETS = {
 }
 
 
+def _unpack(packed: zipfile.ZipFile, folder: Path) -> None:
+    """A file that is there already stays as it is, since it may have been edited. The others appear only whole."""
+    with staging_for(folder / "unpacked") as staging:
+        for member in packed.infolist():
+            file = Path(packed.extract(member, staging / "new"))
+            target = folder / file.relative_to(staging / "new")
+            if file.is_file() and not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.rename(target)
+
+
 def fetch(name: str, folder: str, mirror: str | None = None) -> Path:
     """Download a set unless it is in `folder`, unpack it there, and return the path of its ratings."""
     if name not in SETS:
@@ -41,7 +53,7 @@ def fetch(name: str, folder: str, mirror: str | None = None) -> Path:
         pooch.retrieve(url, SETS[name].checksum, archive.name, folder)
         with zipfile.ZipFile(archive) as packed:
             packed.getinfo(SETS[name].ratings)
-            packed.extractall(folder)  # every time, which also mends an unpacking that was cut short
+            _unpack(packed, Path(folder))
     except (zipfile.BadZipFile, KeyError):
         archive.unlink()
         raise MfrecError(f"{url} is not the archive of {name}. --mirror URL names another source.") from None

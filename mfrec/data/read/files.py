@@ -81,7 +81,7 @@ def _text_batches(
     first: Chunk, chunks: Iterator[Chunk], form: str, columns: ColumnFinder, threads: int
 ) -> Iterator[Batch]:
     reading = columns.reading
-    if columns.events and form not in ("text", "jsonl"):
+    if columns.needs_events and form not in ("text", "jsonl"):
         raise InputError(f"{first.name} is in the layout {form}, which has no events for --weights.")
     if form == "jsonl":
         yield from streamed(
@@ -99,14 +99,13 @@ def _text_batches(
         chunks, layout = published.read_blocks(chunks, form, columns.need)
     else:
         layout = find_layout(first, columns)
+    if layout.lookalike:
+        raise InputError(
+            f"{first.name} may not have one rating a line. {layout.lookalike} If it has, give --format text."
+        )
     parse = partial(parse_delimited, layout=layout._replace(roles=columns.wanted(layout.roles)), reading=reading)
     batches = streamed(parse, chunks, threads)
-    try:
-        yield from market.completed(batches, first.name) if market else batches
-    except InputError as error:
-        raise InputError(f"{error} {layout.lookalike}".rstrip()) from None
-    if layout.lookalike:
-        warn(f"{first.name} is read as one rating a line. {layout.lookalike} --format text says that it is not.")
+    yield from market.completed(batches, first.name) if market else batches
 
 
 def _text_format(text: str) -> str:

@@ -1,6 +1,6 @@
 """Joining the batches of one or more files into ratings in memory."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -12,22 +12,36 @@ from mfrec.data.hold.record import OPTIONAL, Columns
 from mfrec.data.hold.repeats import BYTES_PER_REPEAT
 from mfrec.data.hold.store import Origin
 from mfrec.data.read.batch import Batch, Numbering, joint_origin
-from mfrec.data.read.doubts import warn_of_ids, warn_of_values
+from mfrec.data.read.doubts import check_spelling, check_values
+from mfrec.data.read.newest import Times, times_in, times_of_rows
 from mfrec.errors import InputError
 from mfrec.runtime.host import BASE_BYTES, check_memory
 
 
-def gather(batches: Iterable[Batch], reading: Reading | None, threads: int, source: str) -> Coo:
+def gather(
+    batches: Iterable[Batch],
+    reading: Reading | None,
+    threads: int,
+    source: str,
+    again: Callable[[], Iterable[Batch]] | None = None,
+) -> Coo:
     """Join batches under one numbering, and resolve repeats unless `reading` is None.
 
-    An optional column is kept only if every batch has it.
+    An optional column is kept only if every batch has it. `again` reads the batches once more, with their times, if
+    that is possible and they came without.
     """
     arrays, numbering, origin = Columns.empty(0, OPTIONAL).arrays(), Numbering(threads), None
-    rated = False
+    rated, timed, spare_times = False, False, list[tuple[int, Times]]()
     for batch in numbering.renumber(batches):
         origin, rated = joint_origin(origin, batch), rated or batch.rated
+        timed = timed or batch.timed
+        parsed_times = arrays.get("time")
         arrays = {name: column for name, column in arrays.items() if name in batch.columns.arrays()}
         start = len(arrays["value"])
+        if reading and not reading.duplicates and not again and "time" not in arrays:
+            # Times that are no column may still decide between repeats.
+            spare_times += [] if spare_times or not start else [(start, parsed_times)]
+            spare_times.append(times_in(batch))
         size = start + len(batch.columns)
         _check_room(size, max(size, batch.expected), arrays, numbering.ids, reading is not None)
         for name, column in arrays.items():
@@ -42,9 +56,15 @@ def gather(batches: Iterable[Batch], reading: Reading | None, threads: int, sour
     whole = Coo(columns, ids, 0, origin or Origin())
     if reading is None:
         return whole
-    ratings = without_repeats(whole, checked_rule(reading, whole.origin, columns.optional), threads)
+
+    def times_of(rows: np.ndarray) -> np.ndarray:
+        return times_of_rows(map(times_in, again()) if again else spare_times, rows, reading.time_format)
+
+    by_time = not reading.duplicates and timed
+    rule = checked_rule(reading, whole.origin, columns.optional)
+    ratings = without_repeats(whole, rule, threads, times_of if by_time else None)
     if rated:
-        warn_of_values(ratings, source)
+        check_values(ratings, source)
     return ratings
 
 
@@ -65,7 +85,7 @@ def checked_rule(reading: Reading, origin: Origin, optional: tuple[str, ...]) ->
 
 
 def check_ids(ids: tuple[IdMap, IdMap], source: str) -> None:
-    """Refuse an empty set, and warn of ids that look misread."""
+    """Refuse an empty set, and ids that are spoilt."""
     if not len(ids[0]):
         raise InputError(f"There are no ratings in {source}.")
-    warn_of_ids(ids, source)
+    check_spelling(ids, source)

@@ -6,8 +6,9 @@ from collections import Counter
 from mfrec.data.read.lines import Record, is_number
 from mfrec.data.read.roles import ColumnFinder, Need, is_known_name
 from mfrec.data.read.text import Chunk
-from mfrec.errors import warn
+from mfrec.errors import InputError, warn
 
+_AS_DATA = "If it is data, give the roles in file order, as in --columns user,item,rating or --columns user,item."
 _NAME_THEM = "--columns user=NAME,item=NAME"
 _PLACEHOLDER = re.compile(r"(V|X|_c|col_?|column_? ?|field_?|Unnamed: |)(\d+)", re.IGNORECASE)
 
@@ -67,14 +68,13 @@ def is_placeholders(names: list[str]) -> bool:
 
 
 def is_other_header(first: list[str], data: list[list[str]], sep: str, columns: ColumnFinder, where: str) -> bool:
-    """Whether the first row is surely a header, by how it differs from those below it. Warns if it may be one."""
+    """Whether the first row is surely a header, by how it differs from those below it. Stops if it may be one."""
     filled = [n for n, name in enumerate(first) if name]
     if len(data) < 2 or columns.names or any(len(row) != len(first) for row in data):
         return False
     if sep in ",\t" and is_placeholders(first) and first[0] == "0" and not columns.positions:
         flag = ",".join(f"{role}={n}" for n, role in enumerate(("user", "item", "rating")[: len(first)]))
-        warn(f"{where} is read as a rating. If it is the header that pandas writes, give --columns {flag}.")
-        return False
+        raise InputError(f"{where} may be the header that pandas writes. If so, give --columns {flag}. {_AS_DATA}")
     if any(map(is_number, first)) or any(row[n] == first[n] for row in data for n in filled[:2]):
         return False
     wordy = [not re.search(r"\d", first[n]) and all(re.search(r"\d", row[n]) for row in data) for n in filled]
@@ -96,5 +96,8 @@ def is_other_header(first: list[str], data: list[list[str]], sep: str, columns: 
         or any(named[:2])
         or (any(wordy[:2]) and len(data) >= 5)
     ):
-        warn(f"{where} ({', '.join(first)}) is read as data. If it is a header, name its columns: {_NAME_THEM}.")
+        doubt = f"{where} ({', '.join(first)}) may be a header. If so, name its columns: {_NAME_THEM}."
+        if not columns.positions:
+            raise InputError(f"{doubt} {_AS_DATA}")
+        warn(f"{doubt} It is read as data.")
     return False

@@ -145,8 +145,11 @@ def _point_out_ratings(names: list[str], roles: Roles, data: list[Record], where
             and 1 < len(values) < max(len(data), 6)
             and not name.lower().endswith("id")
         ):
-            warn(f"{where}: the column '{name}' is ignored. If it holds the ratings, give --columns rating={name}.")
-            return
+            pair = ",".join(f"{role}={names[roles[role]]}" for role in ("user", "item") if role in roles)
+            raise InputError(
+                f"{where}: the column '{name}' may hold ratings. If so, give --columns rating={name}. "
+                f"If each row is an event for lists, give --columns {pair}."
+            )
 
 
 def _without_names(chunk: Chunk, sep: str, rows: list[Record], columns: ColumnFinder) -> Layout:

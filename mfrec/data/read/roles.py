@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum
 
 from mfrec.config import Reading
@@ -11,6 +12,8 @@ from mfrec.errors import InputError, warn
 ROLES = ("user", "item", "rating", "timestamp", "weight", "event")
 # A column that is taken for the weights by its header alone. Only lists use it, and it may well be something else.
 HEADER_WEIGHT = "header weight"
+# The times, where they are not parsed unless they must decide between repeated ratings.
+WRITTEN_TIME = "written time"
 Roles = dict[str, int]
 
 
@@ -43,6 +46,7 @@ _USERS = (
     "user customer cust reviewer member client account visitor reader listener shopper buyer profile person rater "
     "viewer player subscriber student guest"
 )
+_COUNTS = ("plays", "playcount", "listens", "listencount", "count", "quantity")
 # Header names for each role. Where a file has several, the earlier set wins: movie_id over title.
 _NAMES = {
     "user": [*_id_names(_USERS, "uid"), {"u"}, *_id_names("critic taster session", "cookieid deviceid")],
@@ -57,7 +61,7 @@ _NAMES = {
         {noun + word for noun in [*_ITEMS.split(), *_USERS.split(), "star", "review", "my", "your", "overall"]
          for word in ("rating", "score")} | {"stars", "overall", "ratingvalue", "reviewoverall"},
         {"score", "rate", "grade", "vote", "preference", "r"},
-        {"value", "weight", "plays", "playcount", "listens", "listencount", "count", "quantity"},
+        {"value", "weight", *_COUNTS},
     ],
     "event": [
         {"event", "eventtype", "eventname"},
@@ -110,9 +114,16 @@ class ColumnFinder:
 
     `extras` asks for the times, and for weights that only a header names, even if the need does not.
     With `solo` a file may be one person's, and so have no column for the user.
+    `usual_weights` stand in for --weights, unless a file plainly has no names of events.
     """
 
-    def __init__(self, reading: Reading, need: Need, extras: bool = False, solo: bool = False) -> None:
+    def __init__(
+        self, reading: Reading, need: Need, extras: bool = False, solo: bool = False, usual_weights: str = ""
+    ) -> None:
+        self.needs_events = bool(reading.weights)
+        reading = replace(reading, weights=reading.weights or usual_weights or None)  # type: ignore[arg-type]
+        self.keeps_written_times = False
+        self.found_times = self.found_counts = self.found_events = False  # in any file so far
         self.reading, self.solo, self.required = reading, solo, need.roles[solo:]
         self.need, self.events, self._extras = need, reading.event_weights(), extras
         self._of_pairs = (*ROLES[:2], *["timestamp"] * extras)
@@ -154,6 +165,9 @@ class ColumnFinder:
         unwanted = set() if self.events else {"event"}
         if not self._extras and not self.for_lists("rating" in roles):
             unwanted |= {HEADER_WEIGHT} if times_are_free else {HEADER_WEIGHT, "timestamp"}
+        self.found_times |= "timestamp" in roles
+        if self.keeps_written_times and "timestamp" in unwanted & roles.keys():
+            roles = roles | {WRITTEN_TIME: roles["timestamp"]}
         return {role: n for role, n in roles.items() if role not in unwanted}
 
     def _matches(self, header: Sequence[str]) -> dict[str, list[int]]:
@@ -222,7 +236,9 @@ class ColumnFinder:
             raise InputError(f"{where}: no {' or '.join(missing)} column among: {listing}. {advice}{ranking}")
         if "weight" in names and names.index("weight") not in roles.values() and not self.names_weights:
             roles[HEADER_WEIGHT] = names.index("weight")
-        return self._needed(roles, where)
+        self.found_counts |= "rating" in roles and names[roles["rating"]] in _COUNTS
+        self.found_events |= bool(_candidates(header, "event"))
+        return self._needed(roles, where, others=sum(map(bool, names)) > len(roles))
 
     def _left_over(self, header: Sequence[str], roles: Roles, where: str) -> Roles:
         """Ids whose names we do not know are in the only columns that are left, if those come before the rating."""
@@ -254,9 +270,15 @@ class ColumnFinder:
         usual = "user", "item", "event" if self.events else "rating", "timestamp"
         return self._needed(self.positions or {role: n for n, role in enumerate(usual[:width])}, where)
 
-    def _needed(self, roles: Roles, where: str) -> Roles:
+    def _needed(self, roles: Roles, where: str, others: bool = False) -> Roles:
+        """`others` says that the file has columns without a role."""
         if self.need is Need.PAIRS:
             return {role: roles[role] for role in self._of_pairs if role in roles}
-        if self.events and "event" not in roles:
+        if self.needs_events and "event" not in roles:
             raise InputError(f"{where}: --weights needs a column of event names. Name it, as in --columns event=NAME.")
+        if self.events and "event" not in roles and others:
+            raise InputError(
+                f"{where}: the model weighs events by their names. Name their column, as in --columns event=NAME. "
+                "If there is none, give the roles in file order, as in --columns user,item."
+            )
         return roles

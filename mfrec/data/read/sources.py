@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from mfrec.data.read.roles import find_column
-from mfrec.errors import InputError, warn
+from mfrec.errors import InputError
 from mfrec.runtime.files import Paths, as_list
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", **{b"BZh%d1AY" % n: "bz2" for n in range(1, 10)}}
@@ -63,7 +63,7 @@ def _list_files(paths: Paths) -> list[str]:
             if is_partition and any(
                 find_column([key], role) is not None for role in ("user", "item", "rating", "event")
             ):
-                warn(
+                raise InputError(
                     f"{path}: the column '{key}' is in the names of folders, where it is not read. Save it in the "
                     "files."
                 )

@@ -1,0 +1,48 @@
+"""The times of repeated ratings, which decide the one that is kept. Most files have none, so they are parsed late."""
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from mfrec.data.hold.ids import BadValue, as_column, to_arrow
+from mfrec.data.read.batch import Batch
+from mfrec.data.read.times import parse_times
+from mfrec.errors import InputError, collecting_warnings
+
+Times: TypeAlias = np.ndarray | pa.Array | None  # of a batch: parsed, as they were written, or absent
+
+
+def times_in(batch: Batch) -> tuple[int, Times]:
+    """With the batch's number of rows."""
+    written = None if batch.written_times is None else as_column(batch.written_times, "timestamp")
+    return len(batch.columns), written if batch.columns.time is None else batch.columns.time
+
+
+def times_of_rows(batches: Iterable[tuple[int, Times]], rows: np.ndarray, time_format: str | None) -> np.ndarray:
+    """`rows` must rise. Raises InputError with the cause if one of their times is absent or cannot be read."""
+    found, start = [], 0
+    with collecting_warnings():  # a file may be read for the second time
+        for size, times in batches:
+            wanted = rows[slice(*rows.searchsorted([start, start + size]))] - start
+            start += size
+            if len(wanted):
+                found.append(_parse(times, wanted, time_format))
+            if start > rows[-1]:
+                return np.concatenate(found)
+    raise InputError("The file has changed while it was read.")
+
+
+def _parse(times: Times, rows: np.ndarray, time_format: str | None) -> np.ndarray:
+    if times is None:
+        raise InputError("Not every file has timestamps.")
+    if isinstance(times, np.ndarray):
+        return times[rows]
+    try:
+        return parse_times(times.take(to_arrow(rows)), time_format)
+    except BadValue as bad:
+        try:  # other rows may show whether the day or the month comes first
+            return parse_times(times, time_format)[rows]
+        except BadValue:
+            raise InputError(f"A timestamp {bad.problem}.") from None

@@ -1,0 +1,83 @@
+"""The kinds of files that mfrec writes, and which existing files each may replace."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+from mfrec.errors import InputError
+from mfrec.runtime.header import looks_like_tensors, read_header
+
+
+class Content(Enum):
+    """What an existing file holds. A value completes the sentence "It is ..."."""
+
+    MODEL = "an mfrec model"
+    CHECKPOINT = "an mfrec checkpoint"
+    PREPARED = "part of a prepared folder"
+    TENSORS = "a safetensors file that is damaged, or is from another program"
+    LIBMF = "a model of LIBMF"
+    PAGE = "an HTML page"
+    SETTINGS = "a file of settings"
+    OTHER = "another kind of file"
+
+
+class Output(NamedTuple):
+    name: str
+    replaces: tuple[Content, ...]
+    suffixes: tuple[str, ...] = ()  # a file with such a name is replaced too, unless its content is of a known kind
+
+
+MODEL = Output("a model", (Content.MODEL,))
+CHECKPOINT = Output("a checkpoint", (Content.CHECKPOINT,))
+TABLE = Output("a table", (Content.OTHER, Content.PAGE, Content.SETTINGS))
+LIBMF = Output("a model of LIBMF", (Content.LIBMF,))
+VECTORS = Output("a table of vectors", (*TABLE.replaces, Content.LIBMF))
+PAGE = Output("a report", (Content.PAGE,), (".html", ".htm", ".svg"))
+SETTINGS = Output("a file of settings", (Content.SETTINGS,), (".yaml", ".yml"))
+
+_STORED = {b"model": Content.MODEL, b"checkpoint": Content.CHECKPOINT, b"prepared index": Content.PREPARED}
+_STARTS = {
+    Content.LIBMF: rb"(f \d+\s+)?m \d+\s+n \d+\s+k \d+\s",
+    Content.PAGE: rb"(?i)\s*<!doctype html",
+    Content.SETTINGS: rb"(#.*\n|\s)*(\w+:\s|\{\}\s*$)",
+}
+
+
+def content_of(path: Path) -> Content:
+    """By its first bytes alone, so that a model whose end is damaged is still known as one."""
+    with path.open("rb") as file:
+        if looks_like_tensors(path):
+            named = re.search(rb'"format": ?"mfrec ([a-z ]+)"', read_header(file))
+            return _STORED.get(named[1] if named else b"", Content.TENSORS)
+        start = file.read(1000)
+    if path.match("mfrec-*.bin") and path.with_name("mfrec-index.safetensors").exists():
+        return Content.PREPARED
+    return next((content for content, pattern in _STARTS.items() if re.match(pattern, start)), Content.OTHER)
+
+
+def check_replaceable(path: str | os.PathLike[str], output: Output) -> None:
+    target = Path(path)
+    if not target.is_file() or not target.stat().st_size:
+        return
+    found = content_of(target.resolve())
+    if found not in output.replaces and not (found is Content.OTHER and target.suffix.lower() in output.suffixes):
+        raise InputError(
+            f"{path} is {found.value}, and {output.name} may not replace that. Write to another file, or remove "
+            "this one first."
+        )
+
+
+def check_not_input(path: str | os.PathLike[str], inputs: Iterable[object]) -> None:
+    """Files are compared by identity, so a link or a redirection does not hide one. A folder stands for its files."""
+    if not os.path.exists(path):
+        return
+    target = os.stat(path)
+    for source in (source for source in inputs if isinstance(source, str | os.PathLike)):
+        files = [file for file in (Path(source), *Path(source).rglob("*")) if file.exists()]
+        found = [os.fstat(sys.stdin.fileno())] if source == "-" else map(os.stat, files)
+        if any(os.path.samestat(target, status) for status in found):
+            raise InputError(f"{path} is also an input of this command. Write to another file.")
