@@ -1,26 +1,43 @@
 """mfrec as a scikit-learn estimator. It needs the extra `sklearn`."""
 
-from dataclasses import field, fields, make_dataclass
+from dataclasses import field, make_dataclass
 from typing import Any, Self
 
 import numpy as np
 
 import mfrec
 from mfrec.config import Config
+from mfrec.data.hold.ids import encode
 from mfrec.data.read.roles import find_column
-from mfrec.errors import InputError, require, warn
+from mfrec.data.read.values import parse_ratings
+from mfrec.errors import InputError, require
+from mfrec.model.frames import picked
+from mfrec.model.model import weighted_ndcg
+from mfrec.objectives.losses import Loss
 
 require("sklearn", "sklearn", "mfrec.sklearn")
 
 from sklearn.base import BaseEstimator, RegressorMixin  # noqa: E402
+from sklearn.metrics import roc_auc_score  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data  # noqa: E402
 
 __all__ = ["MatrixFactorization"]
 
 # scikit-learn finds parameters in the signature of __init__, so that is made from the settings. None is each default.
 _Parameters: Any = make_dataclass(
-    "_Parameters", [(own.name, Any, field(default=None)) for own in fields(Config)], kw_only=True, eq=False, repr=False
+    "_Parameters",
+    [(name, Any, field(default=None)) for name in (*vars(Config()), "missing")],
+    kw_only=True,
+    eq=False,
+    repr=False,
 )
+
+
+def _weighted_means(users: Any, items: Any, ratings: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each row, the weighted mean of its pair's ratings."""
+    keys = encode(users, "user").codes.astype(np.int64) << 32 | encode(items, "item").codes
+    pair = np.unique(keys, return_inverse=True)[1]
+    return (np.bincount(pair, weights * parse_ratings(ratings)) / np.bincount(pair, weights))[pair]
 
 
 class MatrixFactorization(RegressorMixin, _Parameters, BaseEstimator):
@@ -38,19 +55,39 @@ class MatrixFactorization(RegressorMixin, _Parameters, BaseEstimator):
         if isinstance(X, np.ndarray):
             return X[:, 0], X[:, 1]
         first, second = getattr(X, "column_names", X.columns)
-        if find_column([str(first), str(second)], "user") == 1:
-            warn(f"X has {first!r} and then {second!r}, but its first column is taken for the users.")
+        if find_column([str(first), str(second)], "user") == 1:  # their names say that the item comes first
+            first, second = second, first
         return X[first], X[second]
 
-    def _ratings(self, X: Any, y: Any, fitting: bool) -> mfrec.Ratings:
-        rated = Config(goal=self.goal, loss=self.loss).objective.predicts_ratings
-        if y is None and rated:
+    @property
+    def _loss(self) -> Loss:
+        return Config(goal=self.goal, loss=self.loss).objective
+
+    def _columns(self, X: Any, y: Any, sample_weight: Any, fitting: bool) -> tuple[Any, Any, Any, Any]:
+        if y is None and self._loss.predicts_ratings:
             raise InputError("This estimator requires y to be passed, but the target y is None.")
         y = y if y is None else column_or_1d(y, warn=True)
-        return mfrec.Ratings.from_arrays(*self._ids(X, fitting), y, duplicates="mean" if rated else "sum")
+        users, items = self._ids(X, fitting)
+        if sample_weight is not None:
+            sample_weight = column_or_1d(sample_weight, dtype=np.float64)
+            if len(sample_weight) != len(users) or not (sample_weight >= 0).all() or not sample_weight.any():
+                raise InputError("sample_weight must have a number from 0 up for each row, and not all may be zero.")
+        return users, items, y, sample_weight
 
-    def fit(self, X: Any, y: Any = None) -> Self:
-        self.model_ = mfrec.train(self._ratings(X, y, True), **self.get_params())
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """A row whose weight is 0 is left out."""
+        users, items, y, weights = self._columns(X, y, sample_weight, True)
+        rated = self._loss.predicts_ratings
+        if weights is not None:
+            kept = np.flatnonzero(weights)
+            users, items = (picked(ids, kept) for ids in (users, items))
+            y, weights = y if y is None else y[kept], weights[kept]
+            y = _weighted_means(users, items, y, weights) if rated else y
+        ratings = mfrec.Ratings.from_arrays(
+            users, items, y, weights=weights, duplicates="mean" if rated else "sum", missing=self.missing
+        )
+        # A regressor is asked to predict y, so the data chooses no other goal.
+        self.model_ = mfrec.train(ratings, **self.get_params() | {"loss": self._loss.name})
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -58,11 +95,16 @@ class MatrixFactorization(RegressorMixin, _Parameters, BaseEstimator):
         return self.model_.predict(*self._ids(X, False)).astype(np.float64)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """R squared; or for a model that predicts no ratings, the NDCG of its ten best items."""
+        """R squared. For a model of likes it is the AUC, and for one that predicts no ratings the NDCG of ten items."""
         check_is_fitted(self)
-        if Config.from_dict(self.model_.config).objective.predicts_ratings:
+        config = Config.from_dict(self.model_.config)
+        if config.objective.log_odds:
+            liked = config.objective.targets(column_or_1d(y, dtype=np.float32), config) > 0
+            return float(roc_auc_score(liked, self.predict(X), sample_weight=sample_weight))
+        if config.objective.predicts_ratings:
             return super().score(X, y, sample_weight)
-        return self.model_.evaluate(self._ratings(X, y, False)).ndcg or 0.0
+        users, items, _, weights = self._columns(X, y, sample_weight, False)
+        return weighted_ndcg(self.model_, users, items, weights)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

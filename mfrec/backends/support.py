@@ -1,6 +1,7 @@
 """Which settings go together. A loss and an optimizer list their needs in their records; the others are here."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from mfrec.config import BASELINES, Config
 from mfrec.objectives.losses import LOSSES
@@ -46,6 +47,11 @@ def _flag(name: str, values: tuple[object, ...]) -> str:
     if isinstance(values[0], bool):
         return f"--{flag}" if values[0] else f"--no-{flag}"
     return f"--{flag} {' or '.join(map(str, values))}"
+
+
+def could_take_fp16(config: Config) -> bool:
+    """Whether --precision fp16 is advice that this run could follow."""
+    return config.precision != "fp16" and not conflict(replace(config, precision="fp16"))
 
 
 def conflict(config: Config) -> str | None:

@@ -63,7 +63,7 @@ def run(arguments: list[str]) -> int:
             note(f"error: {error}")
             return 2 if isinstance(error, InputError) else 1
         except MemoryError:
-            note("error: Out of memory. Try fewer --factors, --precision fp16, or 'mfrec prepare'.")
+            note("error: Out of memory. Free some, or make the job smaller, as with fewer --factors.")
             return 1
     return 0
 

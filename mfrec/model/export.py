@@ -113,7 +113,7 @@ def export_libmf(weights: Weights, path: PathLike, keep_ids: bool, include_seen:
             for kind, indices, _, vectors in _vectors(weights):
                 if not file.tell():
                     sizes = f"m {len(weights.users.ids)}\nn {len(weights.items.ids)}\nk {vectors.shape[1]}"
-                    file.write(f"f 0\n{sizes}\nb {weights.scale.mean:.9g}\n")
+                    file.write(f"f {5 if weights.signs else 0}\n{sizes}\nb {weights.scale.mean:.9g}\n")
                 line = ("p" if kind == "user" else "q") + "%d T" + " %.9g" * vectors.shape[1]
                 np.savetxt(file, np.column_stack([indices, vectors]), line)
         if include_seen and original.seen:

@@ -33,6 +33,8 @@ def write_model(path: PathLike, model: Stored, guard: Guard | None = None) -> No
     if trend := weights.trend:
         tensors["item_popularity"] = trend.popularity
         facts["trend"] = {"now": trend.now, "half_life": trend.half_life if trend.timed else None}
+    if weights.signs:
+        facts["signs"] = True
     if weights.strength:
         facts["strength"] = weights.strength._asdict()
     more_tensors, more_facts = to_stored(weights)
@@ -71,6 +73,7 @@ def _parse(tensors: Tensors, facts: Facts) -> Stored:
     weights = Weights(
         users, items, scale, seen, trend, strength, (user_type, item_type), bool(config.objective.log_odds)
     )
+    weights = weights._replace(signs=bool(facts.get("signs")))
     return with_stored(weights, tensors, facts), config.resolved().to_dict(), list(facts["history"])
 
 

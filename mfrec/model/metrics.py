@@ -85,18 +85,25 @@ class Judge:
         ndcg = (hits / xp.log2(ranks + 1)).sum(1) / self._ideal[lists.rows]
         return xp.stack([ndcg, found / self._wanted[lists.rows], found / self._top, xp.amax(hits / ranks, 1)])
 
-    def means(self, batches: Iterable["Lists"], items: int) -> dict[str, float]:
+    def means(self, batches: Iterable["Lists"], items: int, weights: np.ndarray | None = None) -> dict[str, float]:
+        """`weights` has one for each of `users`."""
         arrays = self._arrays
+        relative = None if weights is None else arrays.asarray(weights / weights.mean())
         totals, listed = arrays.zeros(4, arrays.xp.float64), arrays.zeros(items + 1, arrays.xp.bool)
         for lists in batches:
-            totals += self.scores(lists).sum(1)
+            totals += (self.scores(lists) * (1 if relative is None else relative[lists.rows])).sum(1)
             listed[lists.items] = True
         means = dict(zip(("ndcg", "recall", "precision", "mrr"), (totals / len(self.users)).tolist(), strict=True))
         return means | {"coverage": int(listed[:-1].sum()) / items}
 
 
 def measure_ranking(
-    ranker: "Ranker", ratings: Store, options: Ranking, relevant: float | None, baselines: bool = True
+    ranker: "Ranker",
+    ratings: Store,
+    options: Ranking,
+    relevant: float | None,
+    baselines: bool = True,
+    user_weights: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """Means over the users in `ratings` who have a rating of at least `relevant`."""
     weights, pairs = ranker.weights, in_memory(ratings).columns.only(())
@@ -107,7 +114,8 @@ def measure_ranking(
     indices, items = weights.indices(ratings), len(weights.items.ids)
     judge = Judge(pairs.user, indices[1][pairs.item], options.top, ranker.scorer)
     users = indices[0][judge.users]
-    found: dict[str, Any] = judge.means(ranker.lists_on_device(users, options, ranker.barriers(options)), items)
+    lists = ranker.lists_on_device(users, options, ranker.barriers(options))
+    found: dict[str, Any] = judge.means(lists, items, None if user_weights is None else user_weights[judge.users])
     if baselines:
         found["popularity"] = judge.means(ranker.most_popular(users, weights.items.counts, options), items)
         if weights.trend and weights.trend.timed:

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mfrec.config import Config, Ranking, Reading, Run
+from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.ids import WORTH_A_KERNEL, as_column, to_arrow, type_name
 from mfrec.data.hold.store import Store
-from mfrec.data.ratings import Source, need_for, open_store
+from mfrec.data.ratings import Ratings, Source, need_for, open_store
 from mfrec.data.read.doubts import check_no_code
 from mfrec.data.read.frames import collected, columns_of, is_frame, labels_of
 from mfrec.data.read.roles import ColumnFinder, Need, find_column
 from mfrec.data.read.times import parse_times
-from mfrec.errors import InputError, suggest
+from mfrec.errors import InputError, remark, suggest
 from mfrec.model.admission import admitted
 from mfrec.model.export import EXPORTS, files_of
 from mfrec.model.file import read_model, write_model
@@ -124,6 +125,10 @@ class Model:
             lengths = ", ".join(f"{len(own):,} {name}" for name, own in columns.items())
             raise InputError(f"The columns differ in length: {lengths}.")
         user, item, *times = np.broadcast_arrays(*columns.values())
+        if not self._weights.known(user, item).all():
+            remark(
+                "Some pairs have a user or an item that is unknown to the model. It adds nothing to their predictions."
+            )
         found: Any = self._weights.answers(user, item, times[0] if times else None, interval)
         if all(map(_is_one, given.values())):
             found = {name: float(own[0]) for name, own in found.items()}
@@ -376,6 +381,16 @@ def derived(model: Model, weights: Weights, history: list[dict[str, Any]]) -> Mo
     new = Model(weights, model._config, history, model._backend)
     new._lineage, new._derived = model._lineage, True
     return new
+
+
+def weighted_ndcg(model: Model, users: Any, items: Any, weights: np.ndarray | None) -> float:
+    """Of lists of ten, for scikit-learn. A user counts by the mean weight of their pairs, and a weight of 0 drops one."""
+    weights = np.ones(len(users)) if weights is None else weights
+    kept = np.flatnonzero(weights)
+    pairs = Ratings.from_arrays(picked(users, kept), picked(items, kept), weights=weights[kept], duplicates="mean")
+    events = in_memory(pairs._store.spelled_as(model._weights.ids))
+    by_user = np.bincount(events.user, events.columns.weight) / np.bincount(events.user)
+    return measure_ranking(model._ranker, events, Ranking(), None, False, by_user)["ndcg"]
 
 
 def weights_of(model: Model) -> Weights:

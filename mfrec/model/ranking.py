@@ -41,7 +41,9 @@ class Ranker:
 
     @functools.cached_property
     def everything(self) -> ItemFilter:
-        return ItemFilter(self.weights.items, np.arange(len(self.factors), dtype=np.int32))
+        """Of an item with neither ratings nor features, which only an imported model has, nothing is known."""
+        listed = (self.weights.items.counts > 0) | bool(self.weights.profiles[1])
+        return ItemFilter(self.weights.items, np.flatnonzero(listed).astype(np.int32))
 
     def barriers(self, options: Ranking, candidates: Any = None, exclude: Any = None) -> np.ndarray:
         """0 for each item that may be listed, and -inf for the others."""

@@ -59,7 +59,8 @@ class CudaScorer(Scorer):
         @allocating
         def tile(rows: slice) -> Lists:
             vectors = table[asked[rows].clamp(max=len(table) - 1)].float() * queries.unit
-            scores, total = torch.addmm(biases, vectors, items), int(sizes[rows].sum())
+            with self.arrays.full_float32():
+                scores, total = torch.addmm(biases, vectors, items), int(sizes[rows].sum())
             row = torch.repeat_interleave(counts[rows], output_size=total)
             first = starts[asked[rows].clamp(max=len(starts) - 1)] - counts[rows].cumsum(0) + counts[rows]
             scores[row, skipped_items[first[row] + torch.arange(total, device=row.device)]] = -math.inf

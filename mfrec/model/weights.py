@@ -195,7 +195,7 @@ class Weights(NamedTuple):
         """Whether both have ratings, and not just features."""
         known = self.known(user, item)
         for side, profile, n in zip((self.users, self.items), self.profiles, (user, item), strict=True):
-            known = known & (side.counts.take(n, mode="clip") > 0) if profile else known
+            known = known & (side.counts.take(n, mode="clip") > 0) if profile or self.signs else known
         return known
 
     def answers(self, user: np.ndarray, item: np.ndarray, time: Any, interval: float | None) -> dict[str, np.ndarray]:

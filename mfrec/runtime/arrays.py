@@ -1,5 +1,6 @@
 """The arrays that a backend lends, so that code over whole tables is written once and runs where the factors live."""
 
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -49,6 +50,13 @@ class Arrays:
 
     def zeros(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
         return self.xp.zeros(shape, dtype=dtype, device=self.device)
+
+    def bincount(self, bins: Array, weights: Array) -> Array:
+        return np.bincount(bins, weights)
+
+    def full_float32(self) -> AbstractContextManager[None]:
+        """A context in which matrix products lose no bits of their factors."""
+        return nullcontext()
 
     def all_finite(self, array: Array) -> bool:
         return is_finite(array)

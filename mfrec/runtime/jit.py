@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import hashlib
+import pickle
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import event
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 # Kernels allocate nothing, so reference counting (_nrt) is off. fastmath would delete tests for NaN.
 _OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
@@ -23,7 +25,31 @@ def _fingerprint(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:10]
 
 
+class _CacheFiles(IndexDataCacheFile):
+    """A file that cannot be read is a miss, and is written again. A crash or a full disk can leave one half-written."""
+
+    def _load_index(self) -> Any:
+        with contextlib.suppress(Exception):  # unpickling damaged bytes can raise anything
+            return super()._load_index()
+        return {}
+
+    def _save_data(self, name: str, data: Any) -> None:
+        """With a checksum, since damaged machine code would still unpickle, and then crash the process."""
+        content = self._dump(data)
+        super()._save_data(name, (zlib.crc32(content), content))
+
+    def _load_data(self, name: str) -> Any:
+        with contextlib.suppress(Exception):
+            checksum, content = super()._load_data(name)
+            return pickle.loads(content) if zlib.crc32(content) == checksum else None
+        return None
+
+
 class _Cache(FunctionCache):
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        self._cache_file.__class__ = _CacheFiles
+
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         """Numba's own first loads all that it could compile, SciPy included. That takes 0.3 s, and a hit needs none."""
         with self._guard_against_spurious_io_errors():

@@ -1,15 +1,16 @@
 """The model that is being served, and swapping in the next."""
 
 import os
-import shutil
-import tempfile
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import mfrec
+from mfrec.errors import collecting_warnings
 
 _EVERY = 0.25  # seconds between looks at the file
+_LONGEST_WAIT = 60  # seconds before a file that could not be loaded is tried again
 
 
 class Serving(NamedTuple):
@@ -20,8 +21,8 @@ class Serving(NamedTuple):
 class Holder:
     """A request takes `current` once, and so keeps its model whatever happens to the file meanwhile."""
 
-    def __init__(self, path: str, folder: str, tell: Callable[[str], None]) -> None:
-        self._path, self._folder, self._tell = path, folder, tell
+    def __init__(self, path: str, tell: Callable[[str], None]) -> None:
+        self._path, self._tell, self._wait, self._next_try = path, tell, 1, 0.0
         self._stamp = self._stamp_now()
         self.current = Serving(self._load(), 1)
         self.problem: str | None = None  # why the file is not what is being served
@@ -34,30 +35,32 @@ class Holder:
         return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
     def _load(self) -> mfrec.Model:
-        """From a copy of our own: a mapped file that someone overwrites would crash the process."""
-        # Only Windows cannot delete the copy while it is mapped. There it stays until the server ends.
-        with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
-            copy = os.path.join(folder, "model")
-            try:
-                model = mfrec.load(shutil.copyfile(self._path, copy), mmap=True)
-            except mfrec.InputError as error:
-                raise mfrec.InputError(str(error).replace(copy, self._path)) from None
-            except OSError as error:
-                raise mfrec.InputError(f"Cannot read {self._path}: {error.strerror or error}.") from None
-        model.recommend("", include_seen=True)  # so that no request waits for tables or kernels
-        model.recommend(history=model.item_ids[:1])
+        """Into memory: a mapped file that someone overwrites would crash the process."""
+        model = mfrec.load(self._path)
+        with collecting_warnings():  # these calls are made so that no request waits for tables or kernels
+            model.recommend("", include_seen=True)
+            model.recommend(history=model.item_ids[:1])
         return model
 
     def check(self) -> None:
-        if (stamp := self._stamp_now()) == self._stamp:
+        """A failure may pass while the file stays the same, as when memory was short. So it is tried again."""
+        changed = (stamp := self._stamp_now()) != self._stamp
+        if not changed and not (self.problem and time.monotonic() > self._next_try):
             return
-        self._stamp = stamp
+        self._stamp, self._wait = stamp, 1 if changed else min(2 * self._wait, _LONGEST_WAIT)
         try:
             self.current, self.problem = Serving(self._load(), self.current.generation + 1), None
             self._tell(f"Now serving the new {self._path}.")
-        except (mfrec.MfrecError, OSError, MemoryError) as error:
-            self.problem = str(error) or "Out of memory."
-            self._tell(f"warning: {self.problem} The model before it is still being served.")
+        except Exception as error:  # whatever it is, it must not end the thread that watches
+            problem = str(error) or "Out of memory."
+            if changed:
+                self._tell(f"warning: {problem} The model before it is still being served.")
+            # Clients see this, and have no need to know the server's folders.
+            known = isinstance(error, mfrec.MfrecError | MemoryError)
+            self.problem = (
+                problem.replace(self._path, os.path.basename(self._path)) if known else "It cannot be loaded."
+            )
+            self._next_try = time.monotonic() + self._wait
 
     def watch(self, stop: threading.Event) -> None:
         while not stop.wait(_EVERY):

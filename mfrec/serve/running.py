@@ -2,24 +2,21 @@
 
 import ipaddress
 import socket
-import tempfile
 import threading
-import warnings
 from collections.abc import Callable
 
 import uvicorn
-from fastapi.middleware.trustedhost import TrustedHostMiddleware
 
-from mfrec.errors import InputError, MfrecWarning, speaking_flags
+from mfrec.errors import InputError, speaking_flags
 from mfrec.serve.app import make_app
+from mfrec.serve.guards import KnownHosts, WithDeadline
 from mfrec.serve.holder import Holder
 
 
 def run(path: str, host: str, port: int, tell: Callable[[str], None]) -> None:
-    """Until a signal. Messages name the keys of a request, and no client can fill the log with warnings."""
-    warnings.simplefilter("ignore", MfrecWarning)
-    with tempfile.TemporaryDirectory(prefix="mfrec-", ignore_cleanup_errors=True) as folder, speaking_flags(False):
-        holder, stop = Holder(path, folder, tell), threading.Event()
+    """Until a signal. Messages name the keys of a request, and not flags."""
+    with speaking_flags(False):
+        holder, stop = Holder(path, tell), threading.Event()
         try:
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError as error:
@@ -27,13 +24,12 @@ def run(path: str, host: str, port: int, tell: Callable[[str], None]) -> None:
         # Accepted sockets inherit this. Without it, a reply's body waits 40 ms for its header to be acknowledged.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         app, (address, port) = make_app(holder), listener.getsockname()[:2]
-        if ipaddress.ip_address(address).is_loopback and ":" not in address:
-            # Else a web page could reach this server through a name of its own that resolves to the loopback address.
-            app.add_middleware(TrustedHostMiddleware, allowed_hosts=[host, address, "localhost"])
+        if ipaddress.ip_address(address).is_loopback:
+            app.add_middleware(KnownHosts, hosts=[host, address, "localhost"])
         threading.Thread(target=holder.watch, args=(stop,), daemon=True).start()
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         tell(f"Serving {path} at {url}. Its documentation is at {url}/docs.")
         try:
-            uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+            uvicorn.Server(uvicorn.Config(app, http=WithDeadline, ws="none", log_level="warning")).run([listener])
         finally:
             stop.set()

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from mfrec.config import DEFAULT_HOLDOUT, Config, Reading, Run, Study, sort_settings
 from mfrec.data.disk.writers import write_tables
 from mfrec.data.hold.coo import Coo, in_memory
+from mfrec.data.hold.ids import first_true
 from mfrec.data.ratings import need_to_train, open_store
 from mfrec.errors import InputError, warn
 from mfrec.runtime.files import Paths, as_list
@@ -53,6 +55,12 @@ def write_splits(ratings: Paths, folder: str, settings: dict[str, Any]) -> list[
         check_not_input(target, as_list(ratings))
         check_replaceable(target, TABLE)
     coo = in_memory(open_store(ratings, reading, need_to_train(settings), extras=True))
+    for ids in coo.ids:
+        if (row := first_true(pc.match_substring_regex(ids.names, r"[\r\x00]"))) is not None:
+            raise InputError(
+                f"The id {ids.names[row].as_py()!a} has a carriage return or a zero byte, which would not be read back "
+                "from CSV. Clean the ids, or split the ratings in Python with Ratings.split."
+            )
     timed = "time" in coo.optional
     if timed and not run.split and not study.folds and settings.get("goal") is None:  # the goal decides the split
         config = Config(goal=goal_for(coo), seed=config.seed)

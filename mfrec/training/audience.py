@@ -46,15 +46,16 @@ def audience_factors(backend: Backend, job: Job, counts: tuple[Array, Array], st
     items = start
     if start is None:
         items = of_items(arrays.uniform((len(per_user), AUDIENCE_FACTORS), [job.config.seed, 5]) - 0.5)
-    with single_blas():
+    with single_blas(), arrays.full_float32():
         for _ in range(steps):
             items = of_items(_orthonormal(arrays, backend.sums(0, items, 0.0) * per_user))
         shares, typical = item_counts / int(job.counts[1].sum()), _norms(arrays, items).max()
         items -= shares @ items
+        norms = _norms(arrays, items)
     scales = xp.sqrt(item_counts / (item_counts + DAMPING))
     lengths = scales * (STRENGTH / xp.sqrt((shares * scales**2).sum()))
     # The floor keeps rounding error from becoming a direction where all items have the same audience.
-    items *= (lengths / (_norms(arrays, items) + 1e-3 * typical))[:, None]
+    items *= (lengths / (norms + 1e-3 * typical))[:, None]
     return items
 
 

@@ -16,7 +16,7 @@ def _trend(arrays: Arrays, counts: Array, sums: Array) -> Array:
     xp = arrays.xp
     level = arrays.asarray(4 * xp.log(arrays.asarray(counts.clip(min=1), xp.float32)), xp.int64)
     trust = 1 / (counts + BIAS_DAMPING)
-    weights, totals = (arrays.to_numpy(xp.bincount(level, values * trust)) for values in (counts, sums))
+    weights, totals = (arrays.to_numpy(arrays.bincount(level, values * trust)) for values in (counts, sums))
     logs = np.arange(len(weights)) / 4
     powers = np.vander(logs - np.average(logs, weights=weights), 3) / (4, 1, 1)
     fitted = powers @ np.linalg.solve((powers.T * weights) @ powers + np.eye(3), powers.T @ totals)

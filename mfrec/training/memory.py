@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from mfrec.backends.base import padded
+from mfrec.backends.support import could_take_fp16
 from mfrec.config import Config
 from mfrec.data.hold.store import Store
 from mfrec.runtime.host import BASE_BYTES, check_memory, memory_limit
@@ -33,9 +34,10 @@ def check_fits(store: Store, config: Config) -> None:
         if estimate(ratings, rows, replace(config, factors=k)) <= limit
     )
     remedies = [f"--factors {k}" for k in [next(fewer, 0)] if k]
-    if estimate(ratings, rows, replace(config, precision="fp16")) <= limit and config.by_sgd:
+    if estimate(ratings, rows, replace(config, precision="fp16")) <= limit and could_take_fp16(config):
         remedies.append("--precision fp16")
     if estimate(0, rows, config) <= limit and streams:
         remedies.append("the ratings on disk ('mfrec prepare')")
-    together = "Try fewer --factors, --precision fp16 and 'mfrec prepare' together."
+    others = ["--precision fp16"] * could_take_fp16(config) + ["'mfrec prepare'"] * (streams and not store.on_disk)
+    together = f"Try fewer --factors together with {' and '.join(others) or 'fewer ratings'}."
     check_memory(size, f"It would fit with {', or with '.join(remedies)}." if remedies else together)

@@ -119,8 +119,12 @@ def sweep(
                 p, n = p + lr * for_p, n + 1
                 now, left = tl.where(left == 1, now + 1, now), tl.where(left == 1, batch, left - 1)
                 u = tl.load(ratings[0] + tl.minimum(n, stop - 1))
+                # A wide row has several warps. One thread stores its bias and last step, and all of them load those.
+                # The sum of the dot product keeps the stores after this turn's loads, and this before the next's.
+                tl.debug_barrier()
             write(users, held, lanes, p, noise, WIDTH, STORAGE, STOCHASTIC)
             _write_moments(users, held, lanes, user_m, user_v, user_last, WIDTH)
             tl.store(user_state + BIAS, user_bias)
+            tl.debug_barrier()  # the next chunk may start with the same user
         tl.store(losses + turn, loss)
         turn += tl.num_programs(0)

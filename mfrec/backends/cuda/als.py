@@ -106,13 +106,15 @@ class CudaKernels:
         return table
 
     def gram(self, table: torch.Tensor) -> np.ndarray:
-        return self.arrays.to_numpy(table.T @ table)
+        with self.arrays.full_float32():
+            return self.arrays.to_numpy(table.T @ table)
 
     @allocating
     def rotate(self, table: torch.Tensor, rotation: np.ndarray) -> None:
         on_device = self.arrays.asarray(rotation)
-        for rows in cut(len(table), budget.GATHER // table.shape[1]):
-            table[rows] = table[rows] @ on_device
+        with self.arrays.full_float32():
+            for rows in cut(len(table), budget.GATHER // table.shape[1]):
+                table[rows] = table[rows] @ on_device
 
     @allocating
     def solve(

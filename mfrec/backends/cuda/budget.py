@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from mfrec.backends.base import padded
+from mfrec.backends.support import could_take_fp16
 from mfrec.config import Config
 from mfrec.errors import Unavailable
 from mfrec.runtime.host import size_text
@@ -42,5 +43,7 @@ def plan_memory(config: Config, rows: int, count: int, weighted: bool, free: int
         piece = max(count, 1)
     else:
         piece = min(STREAMED_PIECE, max(room // (2 * working), min(count, SMALLEST_PIECE)))
-    check_room(fixed + piece * working, free, "Try fewer --factors, or --precision fp16.")
+    check_room(
+        fixed + piece * working, free, f"Try fewer --factors{', or --precision fp16' * could_take_fp16(config)}."
+    )
     return Budget(piece, (room - piece * working) // rating)

@@ -117,7 +117,8 @@ def loss_terms(
         term, coefficient = TERMS(rating * scale[1], score + scale[0] * scale[1])
     else:
         term, coefficient = TERMS((rating - scale[0]) * scale[1], score)
-    return weight * term, tl.maximum(tl.minimum(weight * coefficient, limit), -limit)
+    # On a GPU, max(NaN, 0) is 0, so a loss such as the hinge would hide that training has diverged.
+    return weight * term + 0 * score, tl.maximum(tl.minimum(weight * coefficient, limit), -limit)
 
 
 @triton.jit

@@ -86,6 +86,9 @@ def _row_at(lines: list[str], start: int, shape: Shape) -> tuple[list[str], int,
     except csv.Error:
         return alone, 1, False
     shape = shape._replace(width=shape.width or len(alone))
+    # mfrec writes text with a line break after an apostrophe, so those lines are not rows, whatever they look like.
+    if len(fields) == shape.width and all(field.startswith("'") for field in fields if "\n" in field):
+        return fields, reader.line_num, False
     inner = [line for line in lines[start + 1 : start + reader.line_num] if line.strip()]
     whole = [shape.fits(_fields(line, shape.delimiter)[0]) for line in inner]
     # Commas also occur in prose, so with them a line must have a rating to be sure that it is a row.

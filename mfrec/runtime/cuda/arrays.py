@@ -1,11 +1,13 @@
 """Torch tensors on the GPU, behind the methods that shared code uses."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 
 from mfrec.runtime.arrays import Array, Arrays
+from mfrec.runtime.cuda.precision import full_float32
 
 
 class TorchArrays(Arrays):
@@ -25,6 +27,13 @@ class TorchArrays(Arrays):
     def to_numpy(self, array: Array) -> np.ndarray:
         # The best state of a resumed run comes from its checkpoint, and so is on the host already.
         return array.cpu().numpy() if isinstance(array, torch.Tensor) else array
+
+    def bincount(self, bins: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Torch's own raises on a GPU if the process has asked for deterministic algorithms."""
+        return self.zeros(int(bins.max()) + 1, weights.dtype).index_add_(0, bins, weights)
+
+    def full_float32(self) -> AbstractContextManager[None]:
+        return full_float32(self.device)
 
     def all_finite(self, array: torch.Tensor) -> bool:
         """The extremes carry any NaN or infinity, and need no mask as large as the array."""

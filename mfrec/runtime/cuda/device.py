@@ -96,7 +96,7 @@ def allocating(function: Function) -> Function:
         try:
             return function(*arguments)
         except torch.OutOfMemoryError:
-            raise MfrecError("The GPU ran out of memory. See what else uses it, or try --precision fp16.") from None
+            raise MfrecError("The GPU ran out of memory. See what else uses it, or try fewer --factors.") from None
 
     return explained  # type: ignore[return-value]
 
