@@ -80,7 +80,7 @@ def test_an_old_checkpoint_with_nan_is_not_blamed_on_the_step(tmp_path, small):
     next(mfrec.Trainer(small, **run))
     with CHECKPOINT.read(tmp_path / "c") as (tensors, facts):
         tensors["last.items.factors"][0] = np.nan
-    CHECKPOINT.write(tmp_path / "c", tensors, facts)
+    CHECKPOINT.write(tmp_path / "c", tensors, facts, lambda *_: None)
     with pytest.raises(mfrec.InputError, match="is damaged"):
         mfrec.train(small, **run)
 

@@ -84,8 +84,8 @@ def test_python_names_keyword_arguments(write, cli):
     with speaking_flags(False):
         with pytest.raises(mfrec.InputError, match=r"Give test or holdout, not both"):
             mfrec.train(FRAME, test=FRAME, holdout=0.1)
-        with pytest.warns(mfrec.MfrecWarning, match="use goal='lists', or silence this with goal='ratings'.$"):
-            mfrec.train(FRAME.assign(rating=1), **SMALL)
+        with pytest.raises(mfrec.InputError, match="give goal='lists'. To predict the values, give goal='ratings'.$"):
+            mfrec.train(FRAME.rename(columns={"rating": "plays"}), **SMALL)
         with pytest.raises(mfrec.InputError, match="no item '--top'"):
             mfrec.train(FRAME, **SMALL).similar("--top")
         assert spelled("as in --columns user=NAME,item=NAME. --no-keep-seen, --rescale 1,5 or --missing -1.") == (

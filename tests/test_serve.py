@@ -1,14 +1,24 @@
 """The server as users start it, on loopback, driven by a real HTTP client."""
 
+import contextlib
+import queue
 import re
+import socket
 import subprocess
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+import uvicorn
+from pydantic import ValidationError
 
+import mfrec
+from mfrec.serve import guards, running
+from mfrec.serve.holder import Holder
+from mfrec.serve.messages import Recommend
 from tests.helpers import MFREC, handmade
 
 pytestmark = pytest.mark.xdist_group("serve")
@@ -104,7 +114,97 @@ def test_ten_swaps_and_a_damaged_file_under_load(server):
             path.write_bytes(path.read_bytes()[:-9])
             wait_for(client, lambda health: "damaged" in (health["problem"] or ""))
             assert client.get("/predict?user=x&item=x").json()["predictions"] == [10]
+            health = client.get("/health").json()
+            assert health["status"] == "stale" and health["problem"].startswith("model is damaged")
         finally:
             done.set()
     seen = [own.result() for own in loads]
     assert all(means == sorted(means) for means in seen) and len({mean for means in seen for mean in means}) >= 8
+
+
+def test_what_looks_wrong_is_in_the_answer(server):
+    def warnings(route, **body):
+        return " ".join(server[0].post(route, json=body).raise_for_status().json()["warnings"])
+
+    assert warnings("/recommend", user="u0", exclude=["i1"]) == warnings("/predict", users=["u0"], items=["i0"]) == ""
+    assert "No excluded item is known" in warnings("/recommend", user="u0", exclude=["zz"])
+    assert "No candidate is known" in warnings("/similar", item="i0", candidates=["zz"])
+    assert "unknown" in warnings("/recommend", history=["i0", "zz"])
+    assert "unknown" in warnings("/predict", users=["u0"], items=["zz"])
+
+
+def test_a_repeated_parameter_is_answered_or_refused(server):
+    first, second = server[0].get("/predict?user=u0&item=i0&item=i2").json()["predictions"]
+    assert first - second == 2
+    for query in ("/similar?item=i0&item=i1", "/recommend?user=u0&user=u1", "/recommend?user=u0&top=1&top=2"):
+        assert "takes one" in server[0].get(query).json()["detail"]
+
+
+def test_the_openapi_page_describes_errors_as_they_are(server):
+    page = server[0].get("/openapi.json").json()
+    for status in ("400", "413", "422"):
+        schema = page["paths"]["/recommend"]["post"]["responses"][status]["content"]["application/json"]["schema"]
+        assert page["components"]["schemas"][schema["$ref"].split("/")[-1]]["properties"]["detail"]["type"] == "string"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [{key: [None] * 9999} for key in ("exclude", "candidates", "history")]
+    + [{"history": dict.fromkeys(map(str, range(9999)))}, dict.fromkeys(map(str, range(9999)))],
+    ids=["exclude", "candidates", "history", "values", "keys"],
+)
+def test_many_bad_entries_make_few_errors(body):
+    with pytest.raises(ValidationError) as caught:
+        Recommend.model_validate(body)
+    assert caught.value.error_count() <= 2
+
+
+@contextlib.contextmanager
+def serving_here(path, host, monkeypatch):
+    """On a thread of this process, so that a test can shorten the server's limits. Yields its port."""
+    servers, told, start = [], queue.Queue(), uvicorn.Server.run
+    monkeypatch.setattr(uvicorn.Server, "run", lambda self, sockets: servers.append(self) or start(self, sockets))
+    (thread := threading.Thread(target=running.run, args=(str(path), host, 0, told.put))).start()
+    try:
+        yield int(re.search(r":(\d+)\. ", told.get(timeout=60))[1])
+    finally:
+        for server in servers:
+            server.should_exit = True
+        thread.join(60)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_on_either_loopback_address_hosts_are_checked_and_half_sent_requests_closed(tmp_path, monkeypatch, host):
+    try:
+        socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError:
+        pytest.skip(f"this machine has no {host}")
+    monkeypatch.setattr(guards, "MOST_SECONDS", 0.5)
+    model_number(0).save(tmp_path / "m")
+    with serving_here(tmp_path / "m", host, monkeypatch) as port:
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/health"
+        headers = {}, {"host": "localhost"}, {"host": "example.org"}, {"host": f"[::2]:{port}"}
+        assert [httpx.get(url, headers=h, trust_env=False).status_code for h in headers] == [200, 200, 400, 400]
+        head = b"POST /recommend HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n"
+        clients = [socket.create_connection((host, port), 60) for _ in range(3)]
+        for client, sent in zip(clients, (b"", head[:20], head + b"{"), strict=True):
+            client.sendall(sent)
+        for client in clients:
+            with client:
+                assert client.recv(99) == b""
+
+
+def test_a_new_model_needs_no_temporary_folder_and_a_passing_failure_passes(tmp_path, monkeypatch):
+    def out_of_memory(_):
+        raise MemoryError
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    model_number(0).save(path := tmp_path / "m")
+    holder = Holder(str(path), print)
+    model_number(1).save(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(mfrec, "load", out_of_memory, raising=False), holder.check()
+    assert (holder.problem, holder.current.model.mean) == ("Out of memory.", 0)
+    holder._next_try = 0
+    holder.check()
+    assert (holder.problem, holder.current.model.mean) == (None, 1)

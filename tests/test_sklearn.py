@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -28,7 +29,8 @@ class OnAnyMatrix(MatrixFactorization):
 
 
 NOT_FOR_IDS = {
-    "check_regressors_train": "it asks for a fit to ten features, of which two columns of ids keep too little"
+    "check_regressors_train": "it asks for a fit to ten features, of which two columns of ids keep too little",
+    "check_sample_weight_equivalence_on_dense_data": "SGD shuffles its rows, and repeated pairs are averaged",
 }
 
 
@@ -63,3 +65,30 @@ def test_arrays_and_lists(frame):
     assert MatrixFactorization(factors=2).fit([["a", 1], ["b", 1]], [2, 4]).predict([["c", 2]]).tolist() == [3]
     with pytest.raises(mfrec.InputError, match="two columns"):
         MatrixFactorization().fit(frame, frame.stars)
+
+
+def test_a_model_of_likes_is_scored_by_its_auc(frame):
+    X, stars, weights = frame[["who", "what"]], frame.stars, np.arange(len(frame)) % 3
+    fitted = MatrixFactorization(loss="logistic", likes_from=4, factors=16, epochs=3).fit(X, stars)
+    chances = fitted.predict(X)
+    assert fitted.score(X, stars) == pytest.approx(roc_auc_score(stars >= 4, chances)) and fitted.score(X, stars) > 0.7
+    assert fitted.score(X, stars, weights) == pytest.approx(roc_auc_score(stars >= 4, chances, sample_weight=weights))
+
+
+def test_sample_weights_weigh_the_fit():
+    X, stars = [["a", "x"], ["a", "x"], ["a", "x"], ["b", "y"]], [5, 1, 3, 2]
+    assert MatrixFactorization(factors=0).fit(X, stars, [3, 1, 0, 0]).predict(X).tolist() == [4] * 4
+    X, stars = [[user, "x"] for user in range(40)] + [[0, "y"]], [5, 1] * 20 + [3]
+    up, down = (MatrixFactorization(factors=0).fit(X, stars, [*pair * 20, 1]) for pair in ([9, 1], [1, 9]))
+    assert up.predict([["new", "x"]]) > 3.3 and down.predict([["new", "x"]]) < 2.7
+
+
+def test_sample_weights_weigh_the_users_of_lists(frame):
+    fitted = MatrixFactorization(goal="lists", factors=8, reg=2, epochs=3).fit(frame[["who", "what"]])
+    X = pd.DataFrame({"who": ["1", "2"], "what": [fitted.model_.recommend("1")[0][0], "unknown"]})
+    assert [fitted.score(X, None, weights) for weights in (None, [3, 1], [0, 1])] == [0.5, 0.75, 0]
+
+
+def test_columns_whose_names_say_so_may_have_the_item_first():
+    X = pd.DataFrame({"item": ["x", "y"], "user": ["a", "a"]})
+    assert [*MatrixFactorization(factors=2).fit(X, [1, 5]).model_.user_ids] == ["a"]

@@ -11,6 +11,7 @@ import pytest
 import mfrec
 from mfrec.data.disk.prepared import PREPARED
 from mfrec.model.file import MODEL
+from mfrec.model.model import weights_of
 from mfrec.training.checkpoint import CHECKPOINT
 from tests.helpers import ROOT, triplets
 from tests.interface import interface
@@ -44,9 +45,12 @@ def test_a_model_answers_as_it_did(path):
 @stored("checkpoint-*.safetensors")
 def test_a_checkpoint_goes_on_to_the_same_end(path, tmp_path):
     then = expected(path)
-    model = mfrec.train(
-        STORED / then.get("ratings", RATINGS), checkpoint=shutil.copy(path, tmp_path), resume=True, **then["settings"]
-    )
+    run = {"checkpoint": shutil.copy(path, tmp_path), "resume": True, **then["settings"]}
+    next(mfrec.Trainer(STORED / then.get("ratings", RATINGS), **run))  # so it also goes on from today's format
+    with mfrec.Trainer(STORED / then.get("ratings", RATINGS), **run) as trainer:
+        list(trainer)
+        trainer._spare.clear()  # the stored predictions are from before the model learns what patience set aside
+        model = trainer.model()
     assert model.history[:2] == then["history"]
     np.testing.assert_allclose(model.predict("u1", ["i0", "Amélie", "new"]), then["predictions"], rtol=2e-3)
 
@@ -78,7 +82,7 @@ def test_whatever_a_release_offered_is_still_there(path):
 
 
 def test_weights_and_times_are_still_read_from_a_prepared_folder_and_a_model():
-    settings = {"goal": "lists", "factors": 8, "reg": 0.5, "half_life": "2d"}
+    settings = {"goal": "lists", "factors": 8, "reg": 0.5, "half_life": "2d", "duplicates": "last"}
     from_text, prepared = (mfrec.train(STORED / name, **settings) for name in ("events.csv", "prepared-2"))
     model = mfrec.load(STORED / "model-2-lists.safetensors")
     for other in (prepared, model):
@@ -93,3 +97,9 @@ def test_time_intervals_and_features_are_still_read_from_a_model(mmap):
     model, then = mfrec.load(path := STORED / "model-4-gibbs.safetensors", mmap=mmap), expected(path)["at a time"]
     for name, values in model.predict("u1", ["i0", "unrated"], 1_700_400_000, interval=0.9).items():
         assert values.tolist() == pytest.approx(then[name], rel=1e-5)
+
+
+def test_a_model_whose_update_left_out_an_items_popularity_opens():
+    model = mfrec.load(STORED / "model-4-short-popularity.safetensors")
+    assert weights_of(model).trend.popularity[-1] == 0 and model.item_ids[-1] == "added"
+    assert "added" in dict(model.recommend("u2", 100)) and "added" not in dict(model.recommend("u1", 100))

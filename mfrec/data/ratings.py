@@ -157,14 +157,16 @@ def open_store(
     threads: int | None = None,
     solo: bool = False,
     usual_weights: str = "",
+    newest_wins: bool = True,
 ) -> Store:
     """The store behind Ratings, or read from a frame, a matrix or paths. Pairs to predict keep their repeats.
 
-    `extras`, `solo` and `usual_weights` are ColumnFinder's.
+    `extras`, `solo` and `usual_weights` are ColumnFinder's. Unless `newest_wins`, repeats go by their rows.
     """
     if isinstance(source, Ratings):
         return _as_asked(source._store, reading)
     finder = ColumnFinder(reading, need, extras or reading.duplicates == "latest", solo, usual_weights)
+    finder.newest_wins = newest_wins
     resolving = None if need is Need.PAIRS else reading
     if is_frame(source):
         finder.keeps_written_times = True

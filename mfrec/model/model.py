@@ -384,7 +384,7 @@ def derived(model: Model, weights: Weights, history: list[dict[str, Any]]) -> Mo
 
 
 def weighted_ndcg(model: Model, users: Any, items: Any, weights: np.ndarray | None) -> float:
-    """Of lists of ten, for scikit-learn. A user counts by the mean weight of their pairs, and a weight of 0 drops one."""
+    """Of lists of ten, for scikit-learn. A user counts by the mean weight of those pairs whose weight is not 0."""
     weights = np.ones(len(users)) if weights is None else weights
     kept = np.flatnonzero(weights)
     pairs = Ratings.from_arrays(picked(users, kept), picked(items, kept), weights=weights[kept], duplicates="mean")

@@ -36,7 +36,7 @@ class Lineage:
         if target != self.path:
             yield
             return
-        with _locked(target):
+        with _locked(target.parent):
             if check and _stamp(target) not in (self._stamp, None):
                 raise InputError(
                     f"{target} has changed since it was read, as by another update, whose work would be lost. "
@@ -48,10 +48,11 @@ class Lineage:
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Whoever waits for this lock finds afterwards that the file has changed. Windows renames over no open file."""
+def _locked(folder: Path) -> Iterator[None]:
+    """The folder is locked, as the file itself is about to be another. Windows has no such locks."""
     with contextlib.ExitStack() as stack:
         if sys.platform != "win32":
-            with contextlib.suppress(OSError):  # the file is gone, or its network file system has no locks
-                fcntl.flock(stack.enter_context(path.open("rb")), fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):  # nor have some network file systems
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

@@ -8,10 +8,10 @@ from mfrec.config import ON_THIS_CPU, Config
 from mfrec.data.ratings import Ratings
 from mfrec.data.synthetic import synthesize
 from mfrec.training import quick
-from mfrec.training.trainer import Trainer, finished
+from mfrec.training.trainer import TestedTrainer, finished
 
 # With so many threads even this run has enough tasks to claim them in the compiled loop, as large runs do.
-_SHORT = {"epochs": 2, "holdout": 0.1, "threads": 64, **ON_THIS_CPU}
+_SHORT = {"epochs": 2, "threads": 64, **ON_THIS_CPU}
 
 
 def warm_up(settings: dict[str, Any]) -> Iterator[str]:
@@ -26,6 +26,7 @@ def warm_up(settings: dict[str, Any]) -> Iterator[str]:
     for name, own in runs.items():
         own = {key: value for key, value in own.items() if key in vars(Config())}
         for ratings in both:
-            with finished(Trainer(ratings, **own | _SHORT)) as trainer:
-                trainer.model().recommend("1"), trainer.model().recommend(range(99))
+            with finished(trainer := TestedTrainer(ratings, **own | _SHORT)):
+                model = trainer.complete()
+            model.recommend("1"), model.recommend(range(99))
         yield name

@@ -7,7 +7,6 @@ import numpy as np
 
 from mfrec.backends.base import ROW, Job, Rows, Sampler, State
 from mfrec.config import ADAPTIVE, HARDWARE, Config
-from mfrec.data.hold.store import same_pairs
 from mfrec.errors import InputError
 from mfrec.runtime import outputs
 from mfrec.runtime.files import PathLike
@@ -25,7 +24,7 @@ _STORED_AS = {field: field for field in Rows._fields} | {
 _MAY_CHANGE = (*HARDWARE, "keep_seen")
 
 
-def claim(path: PathLike, ratings: str, train: str) -> None:
+def claim(path: PathLike, ratings: str | None, train: str) -> None:
     """Make sure that a new run would replace no checkpoint of other ratings. The last two are fingerprints."""
     facts = facts_of(path)
     if facts and facts.get("ratings") != ratings and facts.get("data", {}).get("train") != train:
@@ -36,6 +35,11 @@ def claim(path: PathLike, ratings: str, train: str) -> None:
         )
 
 
+def read_repeats_by_row(path: PathLike) -> bool:
+    """Whether this run began before version 4, when a repeated pair kept its last row and not its newest."""
+    return bool(facts := facts_of(path)) and facts.get("ratings") is None
+
+
 class Checkpoint(NamedTuple):
     asked: Config  # the settings as they were given
     config: Config  # and as they were resolved
@@ -44,7 +48,7 @@ class Checkpoint(NamedTuple):
     policy: dict[str, np.ndarray]
     states: dict[str, State]  # "last", and with early stopping "best"
     chain: dict[str, np.ndarray]  # a sampler's memory
-    ratings: str | None  # from version 4, the fingerprint of the ratings before any were held out
+    ratings: str | None  # their fingerprint before any were held out; None if the run began before version 4
 
     def save(self, path: PathLike) -> None:
         tensors = {f"policy.{name}": array for name, array in self.policy.items()}
@@ -79,13 +83,11 @@ class Checkpoint(NamedTuple):
                 raise InputError(f"{path} is damaged: its chain does not fit its settings.")
             array[...] = self.chain[name]
 
-    def resumed_config(self, path: PathLike, asked: Config, data: dict[str, str], revalued: bool) -> Config:
-        """The config to go on with, if this is the same run. `revalued` ratings had outliers or repeats."""
+    def resumed_config(self, path: PathLike, asked: Config, data: dict[str, str]) -> Config:
+        """The config to go on with, if this is the same run."""
         advice = "Give the same, or leave out --resume to start anew."
-        if revalued and self.ratings is None:
-            # Before version 4, outliers were clipped by other rules, and a repeated pair kept its last row.
-            data = data | {"train": self.data["train"]} if same_pairs(data["train"], self.data["train"]) else data
         if data != self.data:
+            advice += "" if self.ratings else " If pairs repeat, read the ratings with --duplicates last."
             raise InputError(
                 f"{path} was made with other ratings or features, or another split or measure of them. {advice}"
             )

@@ -31,7 +31,7 @@ from mfrec.runtime.files import PathLike, check_writable
 from mfrec.runtime.host import check_memory, cpu_count, using_threads
 from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.yamlfile import over_config
-from mfrec.training.checkpoint import Checkpoint, claim
+from mfrec.training.checkpoint import Checkpoint, claim, read_repeats_by_row
 from mfrec.training.clock import Clock
 from mfrec.training.finish import Fit, to_weights, usual_trend
 from mfrec.training.goal import check_columns, with_goal
@@ -76,7 +76,7 @@ class Trainer:
             self._train = self._read(ratings, reading, threads)
             self._held = self._read_held_out(reading, threads)
         with self._clock.phase("prepare"), using_threads(threads):
-            self._source = self._train.fingerprint if self._run.checkpoint else ""
+            self._source = self._train.fingerprint if self._run.checkpoint else None
             self._hold_out()
             self._features = self._read_features(reading)
             per_worker = max(1, threads // (self._asked.resolved().workers or 1))
@@ -91,7 +91,9 @@ class Trainer:
 
     def _read(self, ratings: Source, reading: Reading, threads: int) -> Store:
         """The training ratings, which settle the goal if the settings do not."""
-        store = open_store(ratings, reading, need_to_train(self._given), self._run.needs_times(self._asked), threads)
+        by_row = self._run.resume and read_repeats_by_row(self._run.checkpoint)
+        need, timed = need_to_train(self._given), self._run.needs_times(self._asked)
+        store = open_store(ratings, reading, need, timed, threads, newest_wins=not by_row)
         self._asked = sort_settings(with_goal(store, self._given), Config, Reading, Run)[0]
         check_runnable(self._asked.resolved())
         check_columns(store, self._asked, reading, self._run)
@@ -139,9 +141,13 @@ class Trainer:
     def _resume(self, asked: Config) -> Loop:
         path = self._run.checkpoint
         saved = Checkpoint.load(path, asked.backend == "ray")
-        config = saved.resumed_config(
-            path, asked, self._fingerprints, bool(self._train.duplicates or find_wild(self._untamed))
-        )
+        self._source = saved.ratings
+        if saved.data.get("train") != self._train.fingerprint:  # releases differ in which outliers they clip
+            variants = self._untamed, tamed(self._untamed)
+            self._train = next(
+                (ratings for ratings in variants if ratings.fingerprint == saved.data.get("train")), self._train
+            )
+        config = saved.resumed_config(path, asked, self._fingerprints)
         loop = self._open_loop(config, functools.partial(saved.state_for, path))
         saved.restore_chain(path, loop.sampler)
         loop.go_on_from(saved.history, saved.policy, saved.states)
@@ -326,12 +332,14 @@ class TestedTrainer(Trainer):
         super().__init__(ratings, **settings | {"holdout": DEFAULT_HOLDOUT})
 
     @interruptible
-    def save(self, path: PathLike) -> None:
-        """Write a model that has learnt all ratings. This ends the run, so take its report first."""
+    def complete(self) -> Model:
+        """A model that has learnt all ratings. This closes the trainer, so take its report first."""
         self._check_ready()
-        self._model = None
-        self._completed().save(path)
-        self.close()
+        self._model, self._status = None, _Status.CLOSED
+        return self._completed()
+
+    def save(self, path: PathLike) -> None:
+        self.complete().save(path)
 
 
 @contextmanager

@@ -68,10 +68,11 @@ def test_predict_keeps_order_and_repeats_and_text_stays_text(cli, write):
     ],
 )
 def test_a_failure_is_one_message_and_leaves_the_old_model(cli, write, tmp_path, flags, status, message):
-    write("precious", "model")
+    handmade([[1]], [[2]]).save(tmp_path / "model")
+    before = (tmp_path / "model").read_bytes()
     done = cli("train", "--out=model", *flags, status=status)
     assert message in done.err.splitlines()[-1] and "epoch 1/" not in done.err and not done.out
-    assert (tmp_path / "model").read_text() == "precious"
+    assert (tmp_path / "model").read_bytes() == before
 
 
 def test_a_terminal_gets_a_table_in_which_ids_cannot_act(write, tmp_path):
@@ -112,7 +113,7 @@ def test_no_output_replaces_ratings(cli, write):
     cli("train", "folder", "--out", "folder/r.csv", status=2)
     cli("train", "folder", "--config", "c.yaml", "--out", "r.csv", status=2)
     cli("train", "folder", "--checkpoint", "r.csv", status=2)
-    with pytest.raises(mfrec.InputError, match="not an mfrec checkpoint"):
+    with pytest.raises(mfrec.InputError, match="a checkpoint may not replace"):
         mfrec.train("r.csv", checkpoint="r.csv")
     assert Path("r.csv").read_text() == Path("folder/r.csv").read_text() == text
 
@@ -135,9 +136,7 @@ def test_python_takes_the_same_config_files(small):
 def test_slips_are_pointed_out(cli, write):
     ratings, percent = write("user,item,rating\na,x,1\nb,y,5\n"), write("c,x,90\n", "percent.csv")
     assert "--negatives has an effect only" in cli("train", ratings, "--holdout", 0, "--negatives", 3, "--out", "m").err
-    assert "same scale" in cli("recommend", "m", "--ratings", percent).err
-    with pytest.warns(mfrec.MfrecWarning, match="same scale"):
-        assert len(mfrec.update("m", percent).user_ids) == 3
+    assert "the model's from 1 to 5" in cli("recommend", "m", "--ratings", percent, status=2).err
     assert "holds ratings" in cli("recommend", "m", "--all", "--titles", ratings, status=2).err
     assert "Every file in a folder" in cli("inspect", ".", status=2).err
 

@@ -169,20 +169,23 @@ def test_weighted_events_add_up_beside_a_quantity(write):
 @pytest.mark.parametrize(
     ("texts", "message"),
     [
-        (["a,x,1,5\nb,x,2,03/04/2020\n"], "timestamps are not used.*line 2, field 4"),
+        (["a,x,1,5\nb,x,2,03/04/2020\n"], "timestamps cannot be used.*line 2, field 4"),
         (["a,x,1,5\n", "b,x,2\n"], "Not every file has them"),
         (["a,x,1\n", "b,x,2,5\n"], "Not every file has them"),
-        (["user,item,rating,weight\na,x,1,70 kg\n"], "'weight' is not used.*line 2, field 4"),
+        (["user,item,rating,weight\na,x,1,70 kg\n"], "'weight' cannot be used.*line 2, field 4"),
     ],
 )
 def test_lists_never_drop_a_column_in_silence(write, texts, message):
-    with pytest.warns(mfrec.MfrecWarning, match=message):
-        mfrec.train([write(text, f"part{n}") for n, text in enumerate(texts)], goal="lists")
+    paths = [write(text, f"part{n}") for n, text in enumerate(texts)]
+    with pytest.raises(mfrec.InputError, match=message):
+        mfrec.train(paths, goal="lists")
+    way_on = {"columns": "user,item,rating"} if "weight" in message else {"split": "random"}
+    assert mfrec.train(paths, goal="lists", factors=8, **way_on).config["half_life"] is None
 
 
-def test_weights_that_come_too_late_or_are_forgotten_are_pointed_out():
-    with pytest.warns(mfrec.MfrecWarning, match="read or prepared already"):
+def test_weights_that_come_too_late_or_are_forgotten_are_refused():
+    with pytest.raises(mfrec.InputError, match="read or prepared already"):
         mfrec.train(mfrec.Ratings.from_frame(LOG), goal="lists", weights=WEIGHTS)
     model = mfrec.train(mfrec.Ratings.from_frame(LOG, weights=WEIGHTS))
-    with pytest.warns(mfrec.MfrecWarning, match=f"trained with --weights {WEIGHTS}"):
+    with pytest.raises(mfrec.InputError, match=f"again with --weights {WEIGHTS}"):
         mfrec.update(model, mfrec.Ratings.from_frame(LOG))

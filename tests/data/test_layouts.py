@@ -3,8 +3,8 @@
 import gzip
 import io
 import json
-import re
 import uuid
+import warnings
 import zipfile
 
 import pyarrow as pa
@@ -50,7 +50,7 @@ def zipped(files):
         zipped({"ml/u.data": BODY, "ml/u.item": "70|A", "ml/u1.base": "1,70,1", "ml/README": "About"}),
         zipped({"ml/movies.csv": "movieId,title\n70,A", "ml/ratings.csv": BODY, "ml/tags.csv": "1,70,fun"}),
     ],
-    ids=lambda content: repr(content[:28]),
+    ids=lambda content: "zip" if isinstance(content, bytes) else repr(content[:28]),  # a zip holds the time of day
 )
 def test_read_without_a_flag(write, content):
     assert read(write(content)) == EXPECTED
@@ -77,20 +77,31 @@ def test_a_quote_that_may_have_swallowed_rows_is_named(write):
             EXPECTED,
         ),
         ("item\tuser\trating\n1\t70\t1\t4.5\n2\t90\t1\t2\n3\t70\t2\t3\n", "one name short", EXPECTED),
-        (
-            "Kunde,Ware\na,x\nb,y\na,y\n",
-            "If it is a header",
-            [("Kunde", "Ware", 1), ("a", "x", 1), ("b", "y", 1), ("a", "y", 1)],
-        ),
         ("who,title,rating\n" + BODY, "'who' as the user", EXPECTED),
-        ("user,item,liking\n1,70,4\n1,90,2\n2,70,4\n", "'liking' is ignored.*rating=liking", PAIRS),
         ("1,70,view\n1,90,buy\n2,70,view\n", "words such as 'view'.*--weights", PAIRS),
-        ("0,1,2\n" + BODY, "--columns user=0,item=1,rating=2", [("0", "1", 2), *EXPECTED]),
     ],
 )
 def test_what_is_in_doubt_is_read_aloud(write, content, warning, expected):
     with pytest.warns(mfrec.MfrecWarning, match=warning):
         assert read(write(content)) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "readings"),
+    [
+        ("Kunde,Ware\na,x\nb,y\na,y\n", {"user=NAME,item=NAME": 3, "user,item": 4}),
+        ("user,item,liking\n1,70,4\n1,90,2\n2,70,4\n", {"rating=liking": 10, "user=user,item=item": 3}),
+        ("0,1,2\n" + BODY, {"user=0,item=1,rating=2": 9.5, "user,item,rating": 11.5}),
+    ],
+)
+def test_what_could_mean_two_things_stops_and_names_both_readings(write, content, readings):
+    with pytest.raises(mfrec.InputError) as error:
+        read(path := write(content))
+    for columns, total in readings.items():
+        assert f"--columns {columns}" in str(error.value)
+        given = columns.replace("NAME", "Kunde", 1).replace("NAME", "Ware")
+        with warnings.catch_warnings(action="ignore"):
+            assert sum(value for _, _, value in read(path, columns=given)) == total
 
 
 @pytest.mark.parametrize(
@@ -183,13 +194,8 @@ TABLE = "".join(f"p{n}," + ",".join(str((n * n + m * n + m) % 6) for m in range(
 )
 @pytest.mark.parametrize("goal", [None, "lists"])
 def test_another_layout_is_named(write, content, advice, goal):
-    with pytest.warns() as caught:
-        mfrec.errors.warn("so that there is one")
-        try:
-            read(write(content), goal=goal)
-        except mfrec.InputError as error:
-            mfrec.errors.warn(str(error))
-    assert any(re.search(advice, str(warning.message)) for warning in caught)
+    with pytest.raises(mfrec.InputError, match=advice):
+        read(write(content), goal=goal)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +214,7 @@ def test_a_symmetric_matrix_has_both_halves(write, kind, sign):
 
 def test_a_partition_by_rating_is_named(write, tmp_path):
     (tmp_path / "rating=4").mkdir(), write("user,item\na,x\n", "rating=4/part-0")
-    with pytest.warns(mfrec.MfrecWarning, match="'rating' is in the names of folders"):
+    with pytest.raises(mfrec.InputError, match="'rating' is in the names of folders"):
         read(tmp_path)
 
 

@@ -176,12 +176,16 @@ def test_latin_1(write):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
-    [("a,x,1700000000,4\n", "timestamps.*--columns"), ("a,9.78E+12,4\n", "spreadsheet"), ("1.0,x,4\n", "float")],
+    ("content", "message"), [("a,x,1700000000,4\n", "timestamps.*--columns"), ("a,9.78E+12,4\n", "spreadsheet")]
 )
-def test_warnings(write, content, message):
-    with pytest.warns(mfrec.MfrecWarning, match=message):
+def test_a_wrong_column_and_rounded_ids_are_refused(write, content, message):
+    with pytest.raises(mfrec.InputError, match=message):
         read(write(content))
+
+
+def test_an_id_that_was_saved_as_a_float_is_pointed_out(write):
+    with pytest.warns(mfrec.MfrecWarning, match="float"):
+        assert read(write("1.0,x,4\n1,x,2\n")) == [("1.0", "x", 4), ("1", "x", 2)]
 
 
 @pytest.mark.parametrize("layout", SAME)

@@ -6,11 +6,13 @@ import io
 import json
 import re
 import zipfile
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 from scipy import sparse
 
 import mfrec
@@ -205,3 +207,14 @@ def test_apostrophes_that_are_not_ours_stay(cli, write):
     )
     assert cli("update", "m", path, "--out=n", "--json").json["new_users"] == 0
     assert len(cli("recommend", "m", "--user=b", "--candidates", write("'@x\n", "items")).rows) == 2
+
+
+@pytest.mark.parametrize("odd", ["a\nb", "a\n", "a,x,1\nb,y,2\nc", 'a"\n\nb', "a\rb", "a\r\nb", "a\0b"], ids=ascii)
+def test_a_split_is_read_back_whatever_its_ids_or_is_not_written(cli, odd):
+    rows = [(user, item, 1.0 + n) for n, user in enumerate([odd, "u", odd + "2"]) for item in (odd, "x", "y")]
+    parquet.write_table(pa.table([*zip(*rows, strict=True)], ["user", "item", "rating"]), "r")
+    if "\r" in odd or "\0" in odd:
+        assert "would not be read back" in cli("split", "r", "--out=s", status=2).err and not Path("s").exists()
+    else:
+        cli("split", "r", "--holdout=0.4", "--out=s")
+        assert sorted(triplets(mfrec.read_ratings("s"))) == sorted(rows)

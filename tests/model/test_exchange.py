@@ -52,3 +52,12 @@ def test_ids_that_cannot_be_row_numbers(tmp_path, text, message):
 def test_vectors_with_seen_items(tmp_path):
     mfrec.train(ratings_of("a x 1 / a y 2 / b y 3"), factors=2).export(tmp_path / "e", "parquet", include_seen=True)
     assert parquet.read_table(tmp_path / "e")["seen"].to_pylist() == [["x", "y"], ["y"], [], []]
+
+
+@pytest.mark.parametrize("loss", [5, 6, 7])
+def test_an_imported_classifier_predicts_signs(cli, write, loss):
+    cli("import", write(LIBMF.replace("f 0", f"f {loss}").replace("b 3.5", "b 0.25")), "--out=m")
+    # As in mf_predict: an unseen row gets the sign of the mean, and a row beyond the last the mean itself.
+    assert mfrec.load("m").predict([0, 0, 2, 1, 9], [0, 1, 0, 0, 0]).tolist() == [1, 1, -1, 1, 0.25]
+    assert mfrec.load("m").recommend(0, include_seen=True) == [("0", pytest.approx(11)), ("1", pytest.approx(0.5))]
+    assert "f 99" in cli("import", write(LIBMF.replace("f 0", "f 99")), "--out=m", status=2).err

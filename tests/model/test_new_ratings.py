@@ -76,7 +76,7 @@ def test_update_leaves_untouched_rows_bit_identical(small, settings):
     old = mfrec.train(small, factors=32, epochs=3, **settings)
     user, item = old.user_ids[3], old.recommend(old.user_ids[3])[0][0]
     repeated = next(i for u, i, _ in zip(*small.to_arrays(), strict=True) if u == user)
-    new = mfrec.update(old, ratings_of(f"{user} {item} 1 / {user} {repeated} 2 / fresh {item} 5 / fresh novel 9"))
+    new = mfrec.update(old, ratings_of(f"{user} {item} 1 / {user} {repeated} 2 / fresh {item} 5 / fresh novel 6"))
     for side, touched in (("user", [user]), ("item", [item, repeated])):
         kept = ~np.isin(getattr(old, f"{side}_ids"), touched)
         before, after = getattr(old, f"{side}_factors"), getattr(new, f"{side}_factors")[:-1]

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 import mfrec
 from mfrec.runtime import tiled
+from mfrec.runtime.outputs import TABLE
 from mfrec.runtime.tensorfile import Format
 
-FORMAT = Format("test", 1, checked_from=1)
+FORMAT = Format("test", 1, checked_from=1, output=TABLE)
 
 
 @given(st.binary(max_size=300), st.binary(max_size=3000))
@@ -22,7 +23,9 @@ def test_a_file_that_is_written_in_tiles_is_an_ordinary_one(tmp_path, monkeypatc
     monkeypatch.setattr(tiled, "TILE_BYTES", 40)
     table, path = np.random.default_rng(0).random((25, *row)).astype(np.float16), tmp_path / "file"
     others = {"flags": np.array([True, False, True]), "counts": np.arange(5)}
-    FORMAT.write(path, others | {"table": tiled.Deferred(np.asarray, [table], row, table.dtype)}, {"é": 1})
+    FORMAT.write(
+        path, others | {"table": tiled.Deferred(np.asarray, [table], row, table.dtype)}, {"é": 1}, lambda *_: None
+    )
     for how in ({}, {"mapped": True}, {"tiled": ("table",)}):
         with FORMAT.read(path, **how) as (tensors, facts):
             np.testing.assert_equal({name: np.asarray(own) for name, own in tensors.items()}, others | {"table": table})

@@ -1,13 +1,16 @@
 """Ratings that would make a bad model, and models that are bad, say so."""
 
 import os
+import re
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import mfrec
+from mfrec.training.goal import with_goal
 from tests.helpers import PAPER, triplets
 
 
@@ -19,12 +22,50 @@ def with_values(values, **options):
 STARS = np.arange(60) % 5 + 1
 
 
-@pytest.mark.parametrize(("scale", "code"), [(STARS, -1), (STARS * 5 - 15, 99), (STARS * 20, 255), (STARS, -9)])
-def test_a_code_for_unrated_is_named_and_can_be_dropped(scale, code):
-    values = np.r_[scale, [code] * 9]
-    with pytest.warns(mfrec.MfrecWarning, match=f"9 rating.*--missing {code}"):
-        with_values(values)
+@pytest.mark.parametrize(
+    ("scale", "code"), [(STARS, -1), (STARS * 5 - 15, 99), (STARS * 20, 255), (STARS, -9), (STARS, 77)]
+)
+def test_a_code_for_unrated_stops_training_and_either_flag_goes_on(scale, code):
+    values, small = np.r_[scale, [code] * 9], {"factors": 8, "epochs": 2}
+    for goal in (None, "ratings", "lists"):
+        with pytest.raises(mfrec.InputError, match=f"9 of the ratings.*--missing {code}\\..*--missing none"):
+            mfrec.train(with_values(values), goal=goal)
     assert triplets(with_values(values, missing=code)) == triplets(with_values(scale))
+    dropped, kept = (mfrec.train(with_values(values), missing=flag, goal="ratings", **small) for flag in (code, "none"))
+    assert (dropped.mean, kept.mean) == pytest.approx((scale.mean(), values.mean()))
+
+
+def test_several_codes_are_named_together_and_in_every_command(cli, write):
+    lines = [f"u{n // 7},i{n % 7},{value}\n" for n, value in enumerate(np.r_[STARS, 98, 99, 99, -1])]
+    clean, coded = write("".join(lines[:60]), "clean"), write("".join(lines), "coded")
+    cli("train", clean, "--factors=8", "--out=m"), write("data: [coded]", "e.yaml")
+    commands = "train coded", "train coded --folds=2", "train clean --test=coded", "tune coded", "evaluate m coded"
+    for command in (*commands, "prepare coded --out=p", "update m coded --out=m", "experiment e.yaml --out=runs"):
+        assert "--missing -1,98,99" in cli(*command.split(), status=2).err, command
+    assert "--missing -1,98,99" in cli("inspect", coded).err and not Path("p").exists()
+    assert "--missing -1,98,99" in cli("train", coded, "--missing=-1", status=2).err
+    cli("prepare", coded, "--missing=none", "--out=p")
+    assert cli("train", "p", "--holdout=0", "--missing=-1,98,99", "--factors=8", "--json").json["data"]["mean"] == 3
+
+
+@pytest.mark.parametrize(
+    ("header", "values"),
+    [("rating", [1] * 98 + [500]), ("rating", [1] * 70 + [2] * 20 + [3] * 6 + [4, 5, 7]), ("plays", STARS)],
+    ids=["one large", "small", "by name"],
+)
+def test_counts_stop_and_name_both_goals(cli, write, header, values):
+    path = write(f"user,item,{header}\n" + "".join(f"u{n % 9},i{n % 11},{value}\n" for n, value in enumerate(values)))
+    write("data: [input]", "e.yaml")
+    for command in (
+        ["train", path, "--out=m"],
+        ["train", path, "--folds=2"],
+        ["tune", path],
+        ["experiment", "e.yaml", "--out=r"],
+    ):
+        assert re.search("counts.*--goal lists.*--goal ratings", cli(*command, status=2).err)
+    assert not Path("m").exists()
+    goals = [cli("train", path, f"--goal={goal}", "--factors=8", "--json").json for goal in ("lists", "ratings")]
+    assert [report["config"]["loss"] for report in goals] == ["confidence", "squared"]
 
 
 @pytest.mark.filterwarnings("error")
@@ -42,9 +83,10 @@ def test_a_code_for_unrated_is_named_and_can_be_dropped(scale, code):
     ],
 )
 def test_ordinary_scales_draw_no_warning(values):
-    mfrec.Ratings.from_arrays(
+    ratings = mfrec.Ratings.from_arrays(
         np.arange(len(values)), np.arange(len(values)), np.float32(values) + (values.max() > 999) / 2
     )
+    assert mfrec.train(ratings, goal="ratings", factors=8, epochs=1).describe()["ratings"] == len(values)
 
 
 def test_ids_among_the_ratings_are_named():
@@ -60,8 +102,8 @@ def test_ids_that_look_alike_are_named(pair):
         assert mfrec.Ratings.from_arrays(["u"] * 3, ["x", *pair], [1, 2, 3]).describe()["items"] == 3
     model = mfrec.train(mfrec.Ratings.from_arrays(["u", "u"], ["x", pair[0]], [1, 2]), factors=2)
     with pytest.warns(mfrec.MfrecWarning) as caught:
-        model.evaluate(mfrec.Ratings.from_arrays(["u", "u"], ["x", pair[1]], [1, 2]))
-    assert "only in spaces or Unicode form" in str(caught[0].message)
+        assert model.evaluate(mfrec.Ratings.from_arrays(["u", "u"], ["x", pair[1]], [1, 2])).cold == 0
+    assert "as the model spells them" in str(caught[0].message)
 
 
 @pytest.mark.parametrize("wild", [[1e6], [-1e6], [55, 4e4, -300]])
@@ -122,8 +164,10 @@ def test_the_papers_setting_on_a_large_scale(small, precision):
     np.testing.assert_allclose(rescaled.predict(users, items) / 250 + 1, plain.predict(users, items), atol=0.02)
 
 
-def test_real_sets_draw_no_warning(real):
+def test_real_sets_draw_no_warning_and_only_counts_need_a_goal(real):
     with warnings.catch_warnings(action="error"):
         for path in Path(os.environ["MFREC_DATA"]).glob("*/*"):
             if path.name in ("train.tsv", "test.tsv", "u.data", "ratings.csv", "ratings.dat", "user_artists.dat"):
-                assert len(mfrec.read_ratings(path))
+                ratings = mfrec.read_ratings(path)._store
+                with pytest.raises(mfrec.InputError, match="counts") if "artists" in path.name else nullcontext():
+                    assert with_goal(ratings, {}) == {"goal": "ratings"}

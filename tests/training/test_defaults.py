@@ -54,7 +54,7 @@ def test_audience_factors_tell_audiences_apart_and_are_never_trained():
 @pytest.mark.parametrize("text", ["a x 3", "a x 1 / b x 2 / a y 3 / b y 5", "a x 1 / b y 1 / c z 1"])
 def test_ratings_without_any_pattern_train(text):
     ratings = ratings_of(text)
-    assert mfrec.train(ratings).evaluate(ratings).rmse <= np.std(ratings.to_arrays()[2]) + 1e-6
+    assert mfrec.train(ratings, goal="ratings").evaluate(ratings).rmse <= np.std(ratings.to_arrays()[2]) + 1e-6
 
 
 @pytest.mark.parametrize("resume_after", [None, 3])
@@ -82,7 +82,8 @@ def test_validation_alone_only_reports_and_patience_alone_takes_a_slice(small):
     model = mfrec.train(train, validation=validation, factors=8, epochs=7, lr=0.5, reg=0)
     assert len(model.history) == 7
     assert model.history[-1]["validation_rmse"] == pytest.approx(model.evaluate(validation).rmse, rel=1e-5)
-    assert mfrec.train(train, patience=1, factors=8).describe()["ratings"] == round(0.95 * len(train))
+    with mfrec.Trainer(train, patience=1, factors=8) as trainer:
+        assert trainer.report()["data"]["ratings"] == round(0.95 * len(train))
 
 
 def test_the_default_beats_the_best_tuned_peers(real):

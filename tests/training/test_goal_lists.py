@@ -110,8 +110,10 @@ def test_an_update_follows_new_events_items_and_fashions(drifting, tmp_path):
     assert new.recommend("nobody")[0][0] == "9999" and new.predict(14, 9999) > 3 * abs(new.predict(10, 9999))
     assert not {str(item) for _, item in rows[:6]} & set(dict(new.recommend(0, 1000)))
     assert new.describe()["ratings"] == len(drifting) + len(rows) - 1
-    with pytest.raises(mfrec.InputError, match="same unit"):
-        mfrec.update(model, ratings(drifting.assign(timestamp=1000 * drifting.timestamp)))
+    in_seconds, in_ms = (
+        mfrec.update(model, ratings(drifting.assign(timestamp=n * drifting.timestamp))) for n in (1, 1000)
+    )
+    assert same_factors(in_seconds, in_ms)
     np.testing.assert_array_equal(new.item_factors[:-1], model.item_factors)
     np.testing.assert_array_equal(new.user_factors[2:6], model.user_factors[2:6])
 
@@ -158,15 +160,12 @@ def test_a_file_without_ratings_makes_lists_and_says_so(cli, drifting):
     assert "model of lists" in cli("train", "log.csv", "--goal=ratings", status=2).err
 
 
-@pytest.mark.parametrize(
-    ("values", "message"), [([1] * 99, "Every rating is 1"), ([1] * 98 + [500], "look like counts")]
-)
-def test_values_that_are_no_ratings_train_as_ever_with_a_warning(values, message):
-    data = mfrec.Ratings.from_arrays(np.arange(99) % 9, np.arange(99) % 11, values)
-    with pytest.warns(mfrec.MfrecWarning, match=f"{message}.*--goal lists"):
+def test_ratings_that_are_all_the_same_train_as_lists():
+    data = mfrec.Ratings.from_arrays(np.arange(99) % 9, np.arange(99) % 11, [4] * 99)
+    with pytest.warns(mfrec.MfrecWarning, match="Every rating is 4.*goal is lists"):
         model = mfrec.train(data, factors=8, threads=1)
     with warnings.catch_warnings(action="error"):
-        assert same_factors(model, mfrec.train(data, factors=8, threads=1, goal="ratings"))
+        assert same_factors(model, mfrec.train(data, factors=8, threads=1, goal="lists"))
         mfrec.train(ratings_of("a x 0 / a y 10 / b x 7"), factors=8)
 
 

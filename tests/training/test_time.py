@@ -61,8 +61,10 @@ def test_a_time_may_be_a_date_or_a_column(moody, timed, cli, write):
     for text in (f"user,item,date\n{user},{item},{date}\n", f"{user}\t{item}\t3\t{time}\n"):
         assert float(cli("predict", "model", write(text)).rows[1][2]) == pytest.approx(expected)
     assert "latest time" in cli("evaluate", "model", write(f"{user},{item},3\n")).err
-    with pytest.warns(mfrec.MfrecWarning, match="unit"):
-        timed.predict(user, item, time * 1000)
+    for other_unit in (time * 1000, time / 86_400 + 25_569):
+        assert timed.predict(user, item, other_unit) == pytest.approx(expected)
+    with pytest.raises(mfrec.InputError, match="its unit"):
+        timed.predict(user, item, 17)
 
 
 def test_the_unit_of_the_timestamps_changes_nothing(moody):

@@ -64,11 +64,15 @@ def test_any_scale_gives_a_finite_model_even_with_more_threads_and_groups_than_r
 def test_heavy_tails_do_not_diverge(small):
     users, items, _ = small.to_arrays()
     plays = np.random.default_rng(0).pareto(0.7, len(users))
-    assert np.isfinite(mfrec.train(mfrec.Ratings.from_arrays(users, items, plays), factors=16).item_factors).all()
+    assert np.isfinite(
+        mfrec.train(mfrec.Ratings.from_arrays(users, items, plays), factors=16, goal="ratings").item_factors
+    ).all()
 
 
 def test_constant_ratings_predict_the_constant():
-    assert mfrec.train(ratings_of("a x 4 / b y 4")).predict(["a", "a", "c"], ["x", "y", "z"]).tolist() == [4, 4, 4]
+    assert mfrec.train(ratings_of("a x 4 / b y 4"), goal="ratings").predict(
+        ["a", "a", "c"], ["x", "y", "z"]
+    ).tolist() == [4, 4, 4]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mfrec
-from mfrec.training import anchoring
+from mfrec.training import newton
 from tests.helpers import handmade, ratings_of, same_factors
 
 pytestmark = pytest.mark.filterwarnings("ignore::mfrec.MfrecWarning")
@@ -21,26 +21,28 @@ def split(request):
     return request.getfixturevalue("sample") if request.param == "sample" else request.getfixturevalue("real")("ml-1m")
 
 
+def newton_change(row, partners, partner_counts, partner, error, old_count):
+    """For one new rating, where the penalty is 0.01 + 0.5 / count. Rows end in their bias, and partners in 1."""
+    mean_square = (partners.T * partner_counts) @ partners / partner_counts.sum()
+    penalty = newton.FIRMNESS * (0.01 * old_count + 0.5) + 0.01
+    system = old_count * mean_square + np.outer(partner, partner) + penalty * np.eye(len(row))
+    return np.linalg.solve(system, error * partner - 0.01 * row)
+
+
 @pytest.mark.parametrize("factors", [1, 7, 64, 100, 128])
-def test_an_anchored_row_solves_its_linear_system(factors):
-    """With two old ratings and one new, three steps of conjugate gradients come very close."""
+def test_an_item_and_then_its_user_solve_their_linear_systems(factors):
     random = np.random.default_rng(factors)
-    p, q = random.normal(0, factors**-0.5, (1, factors)), random.normal(0, factors**-0.5, (3, factors))
-    old = handmade(p, q, 0.2, -0.1, mean=3, seen=[(0, 0), (0, 1)], reg=0.01, reg_count=0.5)
-    new = mfrec.update(old, ratings_of("u0 i2 5"))
-    features, held = np.c_[q, np.ones(3)], 100 * 0.01 + 0.5  # a handmade row counts 100 ratings
-    system = features.T @ features + (anchoring.FIRMNESS * held + 0.01) * np.eye(factors + 1)
-    change = np.linalg.solve(system, (5 - 3.1 - p[0] @ q[2]) * features[2] - 0.01 * np.r_[p[0], 0])
-    np.testing.assert_allclose(np.r_[new.user_factors[0], new.user_biases], np.r_[p[0], 0.2] + change, atol=2e-3)
-
-
-def test_a_sample_of_a_long_history_anchors_as_firmly(sample, model, monkeypatch):
-    whole = mfrec.update(model, sample[1])
-    monkeypatch.setattr(anchoring, "MOST_ANCHORS", 60)
-    moves = [
-        own.item_factors[: len(model.item_ids)] - model.item_factors for own in (whole, mfrec.update(model, sample[1]))
-    ]
-    assert 0 < np.linalg.norm(moves[0] - moves[1]) < 0.3 * np.linalg.norm(moves[0])
+    p, q = (random.normal(0, factors**-0.5, (4, factors)) for _ in range(2))
+    old = handmade(p, q, 0.2, -0.1, mean=3, reg=0.01, reg_count=0.5)  # each of its rows counts 100 ratings
+    new, counts = mfrec.update(old, ratings_of("u0 i2 5")), np.full(4, 100)
+    users, item = np.c_[p, np.ones(4)], np.r_[q[2], -0.1]
+    item += newton_change(item, users, counts, users[0], 5 - 3.2 - users[0] @ item, 100)
+    q[2] = item[:-1]
+    items, user = np.c_[q, np.ones(4)], np.r_[p[0], 0.2]
+    user += newton_change(user, items, counts, items[2], 5 - 3 - item[-1] - items[2] @ user, 100)
+    assert np.abs(user[:-1] - p[0]).max() > 1e-3
+    np.testing.assert_allclose(np.r_[new.item_factors[2], new.item_biases[2]], item, atol=5e-5)
+    np.testing.assert_allclose(np.r_[new.user_factors[0], new.user_biases[0]], user, atol=5e-5)
 
 
 def test_thirty_updates_close_most_of_the_gap(split):

@@ -15,11 +15,13 @@ import numpy as np
 
 from mfrec.backends.base import FP32
 from mfrec.backends.cpu import tables
+from mfrec.backends.cpu.anchored import Anchors, Objective, Partners, anchored_kernel
 from mfrec.backends.cpu.engine import training_kernel, variant_of
 from mfrec.backends.cpu.reductions import error_kernel
 from mfrec.backends.cpu.step import Step, Variant
 from mfrec.config import Config
 from mfrec.data.hold.record import packed_dtype
+from mfrec.data.hold.sparse import Sparse
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.files import as_list
 from mfrec.runtime.host import cpu_count
@@ -30,7 +32,7 @@ BYTES_PER_RATING = 16  # in a usual file. A wrong guess at the number of ratings
 
 
 def compile_for(variant: Variant, expected: int) -> None:
-    """By one update of one pair of rows."""
+    """By one update of one pair of rows, and by a Newton step of none."""
     places = np.zeros(0 if variant.storage == FP32 else 2, np.int64)
     nothing, ratings = np.empty(0, np.float32), read_only(np.zeros(1, packed_dtype()))
     band = tables.Band(
@@ -41,6 +43,16 @@ def compile_for(variant: Variant, expected: int) -> None:
         ratings, band, band, Step._make([*floats, 0, False, 32, 0, floats[0]]), (nothing, nothing)
     )
     error_kernel(variant.width, variant.storage)(ratings, band, band, Scale(0.0, 1.0, 0.0, 1.0))
+    no_events = Sparse.from_pairs(np.empty(0, np.int32), np.empty(0, np.int32), nothing, np.empty(0, np.int64))
+    anchored_kernel(variant.loss)(
+        nothing.reshape(0, 16),
+        Partners(*[nothing] * 3),
+        no_events,
+        nothing,
+        Anchors(*[nothing] * 3),
+        Objective(*floats[:3]),
+        (nothing,) * 4,
+    )
 
 
 @contextlib.contextmanager

@@ -181,11 +181,6 @@ def _tally(user: Any, item: Any, value: Any, center: float, user_counts: Any, it
     return float(offsets.sum()), float(np.square(offsets).sum())
 
 
-def same_pairs(first: str, second: str) -> bool:
-    """Whether two fingerprints are of the same users and items in the same order, whatever the values."""
-    return first[:16] + first[24:] == second[:16] + second[24:]
-
-
 def held_out_count(total: int, share: float) -> int:
     """How many of `total` ratings a split holds out: at least one, and never all."""
     if not 0 < share < 1:

@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     expected: int = 0  # rows that this file and those before it will have, by how much of it has been read
     doubts: tuple[str, ...] = ()  # to warn of; a thread that parses must not, as that would mix up their order
     written_times: Any = None  # the column of times, where that has not been parsed or could not be
-    timed: bool = False  # its source has times, even if they were not read
+    timed: bool = False  # times decide between its repeats, even if they were not read
 
 
 def parse_batch(
@@ -114,7 +114,7 @@ def with_origin(batch: Batch, finder: ColumnFinder) -> Batch:
         counted=finder.found_counts,
         ignored_events=finder.found_events and not finder.events,
     )
-    return batch._replace(origin=origin, timed=batch.timed or finder.found_times)
+    return batch._replace(origin=origin, timed=finder.newest_wins and (batch.timed or finder.found_times))
 
 
 def joint_origin(so_far: Origin | None, batch: Batch) -> Origin:

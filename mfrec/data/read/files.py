@@ -99,12 +99,14 @@ def _text_batches(
         chunks, layout = published.read_blocks(chunks, form, columns.need)
     else:
         layout = find_layout(first, columns)
-    if layout.lookalike:
-        raise InputError(
-            f"{first.name} may not have one rating a line. {layout.lookalike} If it has, give --format text."
-        )
     parse = partial(parse_delimited, layout=layout._replace(roles=columns.wanted(layout.roles)), reading=reading)
     batches = streamed(parse, chunks, threads)
+    if layout.lookalike:
+        try:  # a line that does not fit shows the cause best
+            next(batches)
+        except InputError as error:
+            raise InputError(f"{error} {layout.lookalike}") from None
+        raise InputError(f"{first.where(0)}: {layout.lookalike} If it has one rating a line, give --format text.")
     yield from market.completed(batches, first.name) if market else batches
 
 

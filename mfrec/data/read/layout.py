@@ -114,8 +114,6 @@ def _with_header(chunk: Chunk, sep: str, rows: list[Record], columns: ColumnFind
     usual = ColumnFinder(Reading(), columns.need)
     if columns.positions and usual.is_header(names) and usual.disagrees(names, roles):
         warn(f"{where}: --columns goes by position, and the header ({', '.join(first.fields)}) says otherwise.")
-    if columns.need is Need.ANY and "rating" not in roles and not columns.reading.columns:
-        _point_out_ratings(names, roles, data, where)
     # Rows may differ from the header only by empty fields at the end.
     if width <= max(roles.values()) or any(
         any(own[min(width, len(names)) :]) for own in [names, *(row.fields for row in data)]
@@ -125,16 +123,13 @@ def _with_header(chunk: Chunk, sep: str, rows: list[Record], columns: ColumnFind
         "rating" not in roles and len(names) != 3 and not columns.reading.columns and columns.need is not Need.PAIRS
     )
     hint = lookalike([row.fields for row in data], "") if unrated and columns.reading.format == "auto" else ""
-    return Layout(
-        sep,
-        width,
-        roles,
-        _line_after(chunk, first),
-        lookalike=hint if ("--format table" if len(names) > 3 else "--format lists") in hint else "",
-    )
+    hint = hint if ("--format table" if len(names) > 3 else "--format lists") in hint else ""
+    if columns.need is Need.ANY and "rating" not in roles and not columns.reading.columns and not hint:
+        _check_no_ratings(names, roles, data, where)
+    return Layout(sep, width, roles, _line_after(chunk, first), lookalike=hint)
 
 
-def _point_out_ratings(names: list[str], roles: Roles, data: list[Record], where: str) -> None:
+def _check_no_ratings(names: list[str], roles: Roles, data: list[Record], where: str) -> None:
     for n, name in enumerate(names):
         values = {"".join(row.fields[n : n + 1]) for row in data}
         small = all(is_number(value) and len(re.split("[.,]", value.lstrip("-"))[0]) < 3 for value in values)

@@ -122,7 +122,7 @@ class ColumnFinder:
     ) -> None:
         self.needs_events = bool(reading.weights)
         reading = replace(reading, weights=reading.weights or usual_weights or None)  # type: ignore[arg-type]
-        self.keeps_written_times = False
+        self.newest_wins, self.keeps_written_times = True, False  # of repeated ratings, and for deciding that later
         self.found_times = self.found_counts = self.found_events = False  # in any file so far
         self.reading, self.solo, self.required = reading, solo, need.roles[solo:]
         self.need, self.events, self._extras = need, reading.event_weights(), extras
