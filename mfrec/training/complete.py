@@ -10,21 +10,21 @@ from typing import cast
 
 import numpy as np
 
-from mfrec.backends.base import Backend, Job, State, gathered, on_host
+from mfrec.backends.base import Backend, Job, State, on_host
 from mfrec.backends.cpu.backend import CpuBackend
-from mfrec.config import Config
 from mfrec.data.hold.coo import in_parts
 from mfrec.data.hold.firm_timeline import FirmTimeline
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Store
-from mfrec.runtime.arrays import Array
+from mfrec.runtime.scratch import on_disk
 from mfrec.runtime.threads import cut
+from mfrec.runtime.tiled import Tiled
 from mfrec.training.audience import renew_audience
 from mfrec.training.clock import Clock
 from mfrec.training.finish import BothFeatures, Fit
 from mfrec.training.initial import initial_state, weighted_counts
 from mfrec.training.likes import as_targets
-from mfrec.training.loop import Loop, Start
+from mfrec.training.loop import Loop
 from mfrec.training.newton import Table, newton_step
 
 PART = 1 << 23  # ratings that take a step together, which bounds the memory when they come from disk
@@ -32,34 +32,43 @@ PART = 1 << 23  # ratings that take a step together, which bounds the memory whe
 
 def completed(loop: Loop, whole: Store, added: Store) -> tuple[State, Fit]:
     """The kept state after it has learnt the `added` ratings, which are part of `whole`. This closes the loop."""
-    config = loop.config
-    if config.address:  # only the cluster is sure to have room for the factors, so it trains again
-        return _trained_on(whole, replace(config, epochs=loop.kept_epoch), loop, initial_state)
-    state, plan = gathered(loop.kept_state()), config.objective.continuation
+    config, plan, state = loop.config, loop.config.objective.continuation, _fetched(loop.kept_state())
     if plan is None:
         return _stepped(state, loop, whole, as_targets(added, config))
 
     def start(backend: Backend, job: Job, in_fp32: tuple[np.ndarray, np.ndarray]) -> State:
-        fresh = gathered(on_host(initial_state(backend, job, in_fp32), backend.arrays))
-        for rows, old, counts in zip(fresh, state, loop.job.counts, strict=True):
-            np.multiply(old.factors, plan.shrink, out=rows.factors, where=(counts > 0)[:, None])
-            rows.bias[:] += old.bias - old.prior
-        return fresh
+        """With the penalties and the priors that suit all ratings. A new row starts from zero."""
+        fresh = on_host(initial_state(backend, job, in_fp32), backend.arrays)
+        users, items = (
+            rows._replace(
+                factors=np.multiply(old.factors, plan.shrink, out=old.factors), bias=rows.bias + old.bias - old.prior
+            )
+            for rows, old in zip(fresh, state, strict=True)
+        )
+        return users, items
 
+    loop.close()  # it may hold the memory of a GPU, or the workers of a cluster
     epochs = max(2, math.ceil(plan.epochs * loop.kept_epoch))
-    return _trained_on(whole, replace(config, epochs=epochs, lr=config.lr and config.lr * plan.step), loop, start)
-
-
-def _trained_on(whole: Store, config: Config, first: Loop, start: Start) -> tuple[State, Fit]:
-    first.close()  # it may hold the memory of a GPU, or the workers of a cluster
-    config = replace(config, patience=None)  # type: ignore[arg-type]
-    loop = Loop(whole, config, {}, Clock(), start, features=_features_for(first, whole))
+    config = replace(config, epochs=epochs, lr=config.lr and config.lr * plan.step, patience=None)  # type: ignore[arg-type]
+    further = Loop(whole, config, {}, Clock(), start, features=_features_for(loop, whole))
     try:
-        for _ in loop.epochs():
+        for _ in further.epochs():
             pass
-        return loop.last_state(), Fit.of(loop)
+        return _fetched(further.last_state()), Fit.of(further)
     finally:
-        loop.close()
+        further.close()
+
+
+def _fetched(state: State) -> State:
+    """Without Adam's moments. Factors from a cluster need not fit this machine's memory, so they go on its disk."""
+    users, items = (
+        rows._replace(
+            factors=on_disk(rows.factors) if isinstance(rows.factors, Tiled) else rows.factors,
+            moments=np.empty((len(rows.bias), 0, rows.factors.shape[1]), np.float32),
+        )
+        for rows in state
+    )
+    return users, items
 
 
 def _stepped(state: State, loop: Loop, whole: Store, added: Store) -> tuple[State, Fit]:
@@ -98,14 +107,13 @@ def _features_for(loop: Loop, whole: Store) -> BothFeatures:
 def _learn(
     state: State, timeline: FirmTimeline | None, added: Store, job: Job, places: list[np.ndarray]
 ) -> FirmTimeline | None:
-    """Move the effects of time and then the rows toward the added ratings. The state is changed in place."""
+    """Move the rows and then the effects of time toward the added ratings. The state is changed in place."""
     counts = job.counts
     for new in in_parts(added, PART, ("weight",) * job.weighted + ("time",) * bool(timeline)):
         weight = new.weight / np.float32(job.ratings.mean_weight) if job.weighted else np.ones(len(new), np.float32)
         new = replace(new, weight=weight)
         if timeline:
             in_model = replace(new, user=places[0][new.user], item=places[1][new.item])
-            timeline = timeline.plus(in_model, new.value - timeline.effects(in_model) - _predictions(state, new, job))
             new = replace(new, value=new.value - timeline.effects(in_model))
         users, items = (
             Table(rows.factors, rows.bias, old, old + np.bincount(indices, minlength=len(old)))
@@ -113,6 +121,8 @@ def _learn(
         )
         newton_step((users, items), new, job.scale, job.config, job.config.threads)
         counts = users.counts, items.counts
+        if timeline:
+            timeline = timeline.plus(in_model, new.value - _predictions(state, new, job))
     return timeline
 
 
@@ -126,20 +136,22 @@ def _predictions(state: State, pairs: Columns, job: Job) -> np.ndarray:
 
 
 class _BothSums:
-    """Sums over a backend's ratings and over others, which spares laying all of them out again."""
+    """Sums over two sets of ratings, which spares laying them out again as one."""
 
-    def __init__(self, trained: Backend, others: CpuBackend, others_weight: float) -> None:
+    def __init__(self, trained: CpuBackend, others: CpuBackend, others_weight: float) -> None:
         self._trained, self._others, self._others_weight, self.arrays = trained, others, others_weight, others.arrays
 
-    def sums(self, side: int, other: Array, weight: float) -> Array:
-        arrays = self._trained.arrays
-        sums = arrays.to_numpy(self._trained.sums(side, arrays.asarray(other), weight))
-        return sums + self._others.sums(side, other, weight) * np.float32(self._others_weight)
+    def sums(self, side: int, other: np.ndarray, weight: float) -> np.ndarray:
+        total = self._trained.sums(side, other, weight)
+        total += self._others.sums(side, other, weight) * np.float32(self._others_weight)
+        return total
 
 
 def _renew_audience(state: State, loop: Loop, added: Store, counts: tuple[np.ndarray, np.ndarray]) -> None:
+    """On the CPU whatever has trained, so that one checkpoint gives the same model on every backend."""
+    trained = loop.backend if isinstance(loop.backend, CpuBackend) else CpuBackend(loop.job)
     job = replace(loop.job, counts=counts)
     others_weight = added.mean_weight / job.ratings.mean_weight if job.weighted else 1
     others = replace(job, ratings=added, weighted=job.weighted and bool(others_weight))
-    both = cast(Backend, _BothSums(loop.backend, CpuBackend(others), others_weight))
+    both = cast(Backend, _BothSums(trained, CpuBackend(others), others_weight))
     renew_audience(state[1].factors, both, job, weighted_counts(both, job), loop.job.counts[1] > 0)

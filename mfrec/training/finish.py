@@ -1,12 +1,9 @@
 """From the state of training to the weights of a model."""
 
-import shutil
-import tempfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from mfrec.backends.base import Job, Rows, Sampler, State, gathered
 from mfrec.config import Config
@@ -14,11 +11,11 @@ from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.store import Store
 from mfrec.data.hold.tally import append_by_user
 from mfrec.data.hold.timeline import Timeline
-from mfrec.errors import MfrecError
 from mfrec.model.signals import TILE, Trend, half_life_in_ticks, half_life_of_newest, present, sample_stride
 from mfrec.model.weights import Seen, Side, Spread, Weights
 from mfrec.objectives.fitting import with_recent_taste
 from mfrec.objectives.scale import Scale
+from mfrec.runtime.scratch import disk_array
 from mfrec.runtime.threads import beside, cut
 from mfrec.runtime.tiled import Tiled
 from mfrec.training.loop import Loop, timeline_of
@@ -114,24 +111,12 @@ def _side(rows: Rows, ids: IdMap, counts: np.ndarray, unit: float) -> Side:
     return Side(ids, factors[: len(kept)], rows.bias[kept] * np.float32(unit), counts[kept])
 
 
-def _disk_array(length: int, dtype: DTypeLike) -> np.ndarray:
-    """A zeroed array in a nameless temporary file, so that it counts as file cache and not as memory."""
-    size = max(length, 1) * np.dtype(dtype).itemsize
-    if shutil.disk_usage(tempfile.gettempdir()).free < size:
-        raise MfrecError(f"{tempfile.gettempdir()} has no room for {size:,} bytes. Set TMPDIR to a larger disk.")
-    try:
-        with tempfile.TemporaryFile() as file:
-            return np.asarray(np.memmap(file, dtype, "w+", shape=max(length, 1)))[:length]
-    except OSError as error:
-        raise MfrecError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from None
-
-
 def _seen(ratings: Store, signals: Signals | None) -> Seen:
     """A model of lists with times keeps each user's items oldest first, for `update`."""
     user_counts, item_counts = ratings.summary.counts
     cursors = np.cumsum(user_counts) - user_counts
     starts = np.append(cursors[user_counts > 0], len(ratings))
-    items = (_disk_array if ratings.on_disk else np.empty)(len(ratings), np.int32)
+    items = (disk_array if ratings.on_disk else np.empty)(len(ratings), np.int32)
     item_index = (np.cumsum(item_counts > 0) - 1).astype(np.int32)
     if signals and "time" in ratings.optional:
         for rows in cut(len(items), TILE):

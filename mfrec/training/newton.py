@@ -14,6 +14,7 @@ from mfrec.data.hold.sparse import Sparse
 from mfrec.errors import DivergenceError
 from mfrec.objectives.scale import Scale
 from mfrec.runtime.floats import all_finite
+from mfrec.runtime.scratch import disk_array, is_on_disk
 from mfrec.runtime.threads import cut, cut_by_cost, parallel, single_blas
 
 f32 = np.float32
@@ -82,7 +83,8 @@ def _partners(table: Table, rows: np.ndarray, config: Config, threads: int) -> t
     drawn, times = np.unique(ends.searchsorted(np.linspace(1, ends[-1], _GRAM_SAMPLE)), return_counts=True)
     sample = table.vectors(drawn, config.biases) * np.sqrt(times / _GRAM_SAMPLE, dtype=f32)[:, None]
     spectrum, rotation = eigenbasis(sample.T @ sample, config.factors + 1)
-    rotated = aligned(len(rows) * len(rotation), f32).reshape(len(rows), -1)
+    allocate = disk_array if is_on_disk(table.factors) else aligned
+    rotated = allocate(len(rows) * len(rotation), f32).reshape(len(rows), -1)
 
     def rotate(part: slice) -> None:
         np.matmul(table.vectors(rows[part], config.biases), rotation, out=rotated[part])

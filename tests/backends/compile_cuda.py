@@ -47,7 +47,9 @@ def usage_of(compiled):
     found = {name.lower(): int(size) for name, size in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
     vector_loads = len(re.findall(r"ld\.global(\.cg)?\.v[24]", compiled.asm["ptx"]))
     made_for = {"card": compiled.metadata.target.arch, "warps": compiled.metadata.num_warps}
-    return {**found, **made_for, "vector_loads": vector_loads}
+    # In the order of the source: each load, store, barrier and sum over a row.
+    accesses = re.findall(r"tt\.(load|store|reduce)\b|(barrier)", compiled.asm["ttir"])
+    return {**found, **made_for, "vector_loads": vector_loads, "accesses": " ".join(map("".join, accesses))}
 
 
 class Compiling:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import sys
 from collections import Counter
 
@@ -33,6 +34,9 @@ def test_every_variant_compiles_without_spills_and_with_vector_loads(cards):
         assert variant["vector_loads"] >= 2 or variant["factors"] < 64, variant
         sgd = not {"softmax", "lists", "adam"} & set(map(str, variant["variant"].values()))
         assert variant["reg"] <= REGISTERS[variant["card"]] or variant["factors"] > 128 or not sgd, variant
+        if variant["variant"].get("optimizer") == "adam":
+            # All warps load what one has stored: for the next rating, and for the next user.
+            assert re.search(r"reduce.*store( load)* barrier( store)+ barrier store$", variant["accesses"]), variant
         assert variant["compilations"] == 1, variant  # no epoch, sampled or not, compiles again
 
 

@@ -11,6 +11,8 @@ import pytest
 
 import mfrec
 from mfrec.runtime import layout, tiled
+from mfrec.runtime.scratch import is_on_disk
+from mfrec.training import trainer as trainers
 from tests.backends.harness import on
 from tests.helpers import ONE_CLUSTER, PAPER, same_factors
 
@@ -131,6 +133,16 @@ def test_workers_start_checkpoint_resume_and_save_their_own_rows(small, tmp_path
     assert report["rmse"] == pytest.approx(saved.evaluate(test).rmse, rel=1e-6) and report["test"]["cold"]
     elsewhere = mfrec.train(small, checkpoint=tmp_path / "c", resume=True, **settings | {"backend": "cpu"})
     assert same_factors(saved, elsewhere)
+
+
+@pytest.mark.parametrize("loss", ["squared", "softmax"])
+def test_the_driver_completes_a_model_without_holding_its_factors(cli, largest_fetch, loss):
+    cli("synth", "--ratings=6000", "--out=r.csv")
+    with trainers.finished(
+        run := trainers.TestedTrainer("r.csv", backend="ray", threads=1, factors=33, epochs=2, loss=loss)
+    ):
+        model = run.complete()
+    assert model.describe()["ratings"] == 6000 and largest_fetch() <= 5000 and is_on_disk(model.user_factors)
 
 
 def test_files_that_the_workers_cannot_see_pass_through_the_driver(small, tmp_path, largest_fetch, monkeypatch):

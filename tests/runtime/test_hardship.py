@@ -4,12 +4,14 @@ import gzip
 import os
 import sys
 
+import numpy as np
 import pytest
 
 import mfrec
 from mfrec.data.read import gather, text
 from mfrec.runtime import host
-from tests.helpers import MFREC, spawn, spawn_with_file_limit
+from mfrec.training import memory
+from tests.helpers import MFREC, handmade, spawn, spawn_with_file_limit
 
 FIRST_CALL = """
 import os, signal, sys, mfrec
@@ -116,3 +118,27 @@ def test_a_limit_on_the_address_space_counts_what_is_reserved(write):
         "goal='ratings')"
     )
     assert "InputError: This needs about" in spawn(sys.executable, "-c", script).stderr
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
+@pytest.mark.parametrize("room", [0.5, 0.9])
+def test_a_model_that_does_not_fit_is_refused_plainly(tmp_path, room):
+    handmade(np.ones((25_000, 1024)), np.ones((1, 1024))).save(path := tmp_path / "m")
+    script = (
+        "import mmap, resource, mfrec; mfrec.load\n"
+        "size = int(open('/proc/self/statm').read().split()[0]) * mmap.PAGESIZE\n"
+        f"resource.setrlimit(resource.RLIMIT_AS, (size + {int(room * path.stat().st_size)},) * 2)\n"
+        f"mfrec.load({str(path)!r})"
+    )
+    assert "InputError: There is not enough memory to read" in spawn(sys.executable, "-c", script).stderr
+
+
+@pytest.mark.parametrize("settings", [{}, {"goal": "lists"}, {"solver": "gibbs"}, {"nonnegative": True}], ids=str)
+@pytest.mark.parametrize("limit", [1e8, 5e8])
+def test_a_refusal_advises_fp16_only_where_that_would_be_taken(monkeypatch, settings, limit):
+    ratings = mfrec.Ratings.from_arrays(np.arange(25_000), np.arange(25_000), np.arange(25_000) % 5)
+    for module in (host, memory):
+        monkeypatch.setattr(module, "memory_limit", lambda: limit)
+    with pytest.raises(mfrec.InputError, match="needs about") as error:
+        mfrec.train(ratings, factors=1024, **settings)
+    assert ("fp16" in str(error.value)) == (not settings)

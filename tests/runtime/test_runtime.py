@@ -112,3 +112,30 @@ def test_evaluation_keeps_to_the_runs_threads(sample, monkeypatch):
     for count in (1, 3):
         mfrec.Trainer(sample[0], test=sample[1], threads=count, top=50, reg=0.02).report()
         assert max(used) == count
+
+
+CACHED_KERNEL = """
+from mfrec.runtime.jit import kernel
+
+@kernel
+def double(x):
+    return 2 * x
+
+print(double(21), sum(double.stats.cache_hits.values()))
+"""
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_file_in_the_cache_is_a_miss_and_is_written_again(write, tmp_path, suffix):
+    def run():
+        return spawn(sys.executable, script, env=env).stdout
+
+    script, env = write(CACHED_KERNEL, "kernel.py"), {"NUMBA_CACHE_DIR": tmp_path}
+    assert run() == "42 0\n"
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    whole = path.read_bytes()
+    half = len(whole) // 2
+    for damaged in (b"", whole[:half], whole[:half] + bytes(99) + whole[half + 99 :])[: 3 if suffix == "nbc" else 2]:
+        path.write_bytes(damaged)
+        assert run() == "42 0\n"
+    assert run() == "42 1\n"
