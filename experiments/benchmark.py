@@ -35,6 +35,7 @@ REAL = [
     "other_peers",
     "start",
     "accuracy",
+    "completion",
     "gibbs",
     "timed",
     "features",

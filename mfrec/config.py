@@ -339,7 +339,7 @@ class Run(Settings):
     """What one run is measured on, and what it keeps on disk."""
 
     test: Any = _setting(None, object, "Data", "Ratings to report the RMSE or the NDCG on. They never steer training.")
-    holdout: float = _setting(None, float, "Data", "Share of the ratings to test on, if there is no --test. Default: 0.1.", 0, 0.99)
+    holdout: float = _setting(None, float, "Data", "Share of the ratings to test on, if there is no --test. They stay out of the model. Default: 0.1, which the saved model learns afterwards.", 0, 0.99)
     split: str = _setting(None, str, "Data", "Hold out at random, the newest ratings (time), or each user's newest (last). For lists it also says how their settings are tried out. Default: random; time for lists with timestamps.", choices="random time last")
     validation: Any = _setting(None, object, "Data", "Ratings that may steer the choice of epoch or settings. Default: a slice of the training ratings, where one is needed.")
     item_features: Any = _setting(None, object, "Features", "A table of items: their id, and then categories, lists such as Comedy|Drama, and numbers.")

@@ -37,6 +37,7 @@ def peaks():
         watch(*MFREC, "synth", "--shape", "yahoo", "--ratings", 40_000_000, "--out", text := f"{folder}/r.csv")
         watch(*MFREC, "prepare", text, "--out", prepared := f"{folder}/prepared")
         command = *MFREC, "train", prepared, "--backend=ray", f"--address={nodes.cluster.address}", "--workers=3"
+        command += ("--holdout=0.1",)  # else the peak would count the pages of the driver's temporary files
         command += "--threads=1", "--epochs=2", f"--out={folder}/model", f"--checkpoint={folder}/run", "--json"
         # Audience factors start from 32 factors, and take 64 bytes a row whatever the width.
         for name, flags in (("As it is by default", ()), ("`--no-audience-factors`", ("--no-audience-factors",))):
