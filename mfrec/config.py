@@ -323,6 +323,10 @@ class Reading(Settings):
         except (LookupError, ValueError):
             raise InputError(f"Unknown encoding {self.encoding!r}. Try utf-8, latin-1, cp1252 or utf-16.") from None
 
+    @property
+    def missing_values(self) -> list[str]:
+        return [value.strip() for value in self.missing.split(",")] if self.missing else []
+
     def event_weights(self) -> dict[str, float]:
         """`weights`, with the names in lower case."""
         pairs = [entry.rpartition("=") for entry in self.weights.split(",")] if self.weights else []

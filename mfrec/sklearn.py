@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 
 import mfrec
-from mfrec.config import Config
+from mfrec.config import Config, Reading
 from mfrec.data.hold.ids import encode
 from mfrec.data.read.roles import find_column
-from mfrec.data.read.values import parse_ratings
+from mfrec.data.read.values import parse_present_ratings, parse_ratings
 from mfrec.errors import InputError, require
 from mfrec.model.frames import picked
 from mfrec.model.model import weighted_ndcg
@@ -19,6 +19,7 @@ require("sklearn", "sklearn", "mfrec.sklearn")
 
 from sklearn.base import BaseEstimator, RegressorMixin  # noqa: E402
 from sklearn.metrics import roc_auc_score  # noqa: E402
+from sklearn.utils import _safe_indexing  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data  # noqa: E402
 
 __all__ = ["MatrixFactorization"]
@@ -98,6 +99,9 @@ class MatrixFactorization(RegressorMixin, _Parameters, BaseEstimator):
         """R squared. For a model of likes it is the AUC, and for one that predicts no ratings the NDCG of ten items."""
         check_is_fitted(self)
         config = Config.from_dict(self.model_.config)
+        if self.missing is not None and y is not None:
+            rows, y = parse_present_ratings(column_or_1d(y), Reading(missing=self.missing).missing_values)
+            X, sample_weight = (given if given is None else _safe_indexing(given, rows) for given in (X, sample_weight))
         if config.objective.log_odds:
             liked = config.objective.targets(column_or_1d(y, dtype=np.float32), config) > 0
             return float(roc_auc_score(liked, self.predict(X), sample_weight=sample_weight))

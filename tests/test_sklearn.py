@@ -92,3 +92,9 @@ def test_sample_weights_weigh_the_users_of_lists(frame):
 def test_columns_whose_names_say_so_may_have_the_item_first():
     X = pd.DataFrame({"item": ["x", "y"], "user": ["a", "a"]})
     assert [*MatrixFactorization(factors=2).fit(X, [1, 5]).model_.user_ids] == ["a"]
+
+
+def test_rows_that_are_missing_count_in_neither_fit_nor_score(frame):
+    X, coded = frame[["who", "what"]], frame.stars.mask(frame.index % 9 == 0, 99)
+    fitted = MatrixFactorization(factors=16, epochs=3, missing=99).fit(X, coded)
+    assert fitted.score(X, coded) == fitted.score(X[coded < 99], coded[coded < 99]) > 0.25

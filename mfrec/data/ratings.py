@@ -88,9 +88,9 @@ class Ratings:
 
     @classmethod
     @interruptible
-    def from_sparse(cls, matrix: Any, *, duplicates: str = "last") -> "Ratings":
+    def from_sparse(cls, matrix: Any, *, duplicates: str = "last", missing: Any = None) -> "Ratings":
         """From a SciPy matrix: row numbers are the user ids, column numbers the item ids."""
-        reading = Reading(duplicates=duplicates)
+        reading = Reading(duplicates=duplicates, missing=missing)
         return cls(gathered(batch_of(sparse_columns(matrix), reading), reading))
 
     @interruptible
@@ -202,10 +202,10 @@ def _as_asked(store: Store, reading: Reading) -> Store:
     origin = store.origin
     if reading.weights and reading.event_weights() != Reading(weights=origin.event_weights or None).event_weights():  # type: ignore[arg-type]
         raise InputError("--weights cannot change ratings that are read or prepared already. Give it to that step.")
-    words = [word for word in (reading.missing or "").split(",") if word and word not in origin.missing.split(",")]
+    words = [word for word in reading.missing_values if word not in map(str.strip, origin.missing.split(","))]
     if not words:
         return store
-    codes = np.array([float(word) for word in words if re.match(NUMBER, word.strip())], np.float32)
+    codes = np.array([float(word) for word in words if re.match(NUMBER, word)], np.float32)
     if len(codes) and any(np.isin(batch.value, codes).any() for batch in store.batches()):
         coo = in_memory(store)
         if not len(store := coo.select(~np.isin(coo.value, codes))):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +18,7 @@ from mfrec.model.signals import in_unit_of
 from mfrec.model.weights import Side, Weights
 from mfrec.objectives.scale import Scale
 
-FEWEST_USERS = 10  # fewer may well be unusual by chance, so their mean says nothing of the scale
+FEWEST_USERS = 10  # fewer may be unusual by chance. So few items may also all get the same rating.
 FARTHEST_MEAN = 1 / 3  # of the scale's span, from the mean of the model's predictions
 STRONGEST_MEAN = 3  # of new events, where that of the training events is 1
 SWAP_EVIDENCE = 20  # the log of how much likelier the ids are with users and items swapped
@@ -65,7 +66,8 @@ def check_range(scale: Scale, low: float, high: float, remedy: str) -> None:
 def _check_level(weights: Weights, config: Config, ratings: Coo) -> None:
     """Another scale may lie within the model's, or the model may know no range. Then only the mean shows it."""
     summary, sample = ratings.summary, ratings.columns.only(())[:: len(ratings) // _SAMPLE + 1]
-    if np.count_nonzero(summary.counts[0]) < FEWEST_USERS or summary.low == summary.high:
+    users_count, items_count = map(np.count_nonzero, summary.counts)
+    if users_count < FEWEST_USERS or (items_count < FEWEST_USERS and summary.low == summary.high):
         return
     if weights.strength:
         odd = weights.strength.damped and weights.strength.of(sample).mean() > STRONGEST_MEAN
@@ -85,19 +87,47 @@ def _check_level(weights: Weights, config: Config, ratings: Coo) -> None:
 
 def _check_order(weights: Weights, ratings: Store) -> None:
     """Users and items are often both numbered from 1, so it is not enough to ask which ids the model knows."""
-    sides, unknown, evidence = (weights.users, weights.items), [], []
-    for n, (ids, counts) in enumerate(zip(ratings.ids, ratings.summary.counts, strict=True)):
-        as_given, as_other = (_counts_in(side, ids.names) for side in (sides[n], sides[1 - n]))
-        unknown.append(not as_given[counts > 0].any() and np.average(as_other > 0, weights=counts) >= 0.5)
-        gain = np.average(np.log((as_other + 0.5) / (as_given + 0.5)), weights=counts)
-        evidence.append(gain * np.count_nonzero(counts))
-    likely = min(evidence) > 0 and sum(evidence) > SWAP_EVIDENCE and not ratings.origin.named_columns
-    if all(unknown) or likely:
-        sure = "" if all(unknown) else " If the order is right, name it with --columns user,item,rating."
+    sides = weights.users, weights.items
+    users, items = (
+        _evidence_of_swap(
+            counts[counts > 0], *(_counts_in(side, ids.names)[counts > 0] for side in (sides[n], sides[1 - n]))
+        )
+        for n, (ids, counts) in enumerate(zip(ratings.ids, ratings.summary.counts, strict=True))
+    )
+    certain = users.only_as_other and items.only_as_other
+    uncontested = min(users.overall, items.overall) >= 0
+    # New users may have the numbers of known items, and so speak against a swap or for one. Other ids then decide.
+    likely = users.overall + items.overall > SWAP_EVIDENCE and (
+        uncontested or users.shared + items.shared > SWAP_EVIDENCE
+    )
+    if certain or (likely and not ratings.origin.named_columns):
         raise InputError(
             "Users and items seem to be swapped: the model knows these users as items, and these items as users. "
-            f"Give their order, as in --columns item,user,rating.{sure}"
+            "Name the columns, as in --columns user=NAME,item=NAME, or without a header as in --columns "
+            f"item,user,rating,timestamp.{'' if certain else ' That also settles it if their order is right.'}"
         )
+
+
+class _Evidence(NamedTuple):
+    """That a column of ids belongs to the other side. The numbers are logs of likelihood ratios."""
+
+    only_as_other: bool  # the model knows most of them on that side, and none on their own
+    overall: float
+    shared: float  # from the ids that both sides have, by whose popularity their counts follow
+
+
+def _evidence_of_swap(counts: np.ndarray, as_given: np.ndarray, as_other: np.ndarray) -> _Evidence:
+    """Each id has these counts in the new ratings, and in the model on either side.
+
+    The ratings of one id are far from independent, so the evidence grows with the number of ids.
+    """
+    gains, shared = np.log((as_other + 0.5) / (as_given + 0.5)), (as_given > 0) & (as_other > 0)
+    only_as_other = not as_given.any() and np.average(as_other > 0, weights=counts) >= 0.5
+    from_shared = 0.0
+    if shared.any():
+        shift = np.log(as_other[shared].sum() / as_given[shared].sum())
+        from_shared = (np.average(gains[shared], weights=counts[shared]) - shift) * np.count_nonzero(shared)
+    return _Evidence(bool(only_as_other), float(gains.sum()), float(from_shared))
 
 
 def _counts_in(side: Side, names: pa.Array) -> np.ndarray:

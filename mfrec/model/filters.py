@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mfrec.config import Rule
-from mfrec.errors import InputError, warn
+from mfrec.errors import InputError, remark, warn
 from mfrec.model.weights import Side
 
 
@@ -19,6 +19,8 @@ def find_items(items: Side, ids: Any, role: str) -> np.ndarray:
     known = np.sort(indices[indices < len(items.ids)])
     if len(indices) and not len(known):
         warn(f"No {role} is known to the model, whose items have ids such as {items.ids.names[0].as_py()!r}.")
+    elif len(known) < len(indices):
+        remark(f"{len(indices) - len(known):,} {role}(s) are unknown to the model.")
     return known if (known[1:] != known[:-1]).all() else np.unique(known)
 
 

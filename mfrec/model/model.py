@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mfrec.config import Config, Ranking, Reading, Run
+from mfrec.config import Config, Ranking, Reading, Run, sort_settings
 from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.ids import WORTH_A_KERNEL, as_column, to_arrow, type_name
 from mfrec.data.hold.store import Store
-from mfrec.data.ratings import Ratings, Source, need_for, open_store
+from mfrec.data.ratings import Ratings, Source, open_held_out
 from mfrec.data.read.doubts import check_no_code
 from mfrec.data.read.frames import collected, columns_of, is_frame, labels_of
 from mfrec.data.read.roles import ColumnFinder, Need, find_column
@@ -70,7 +70,6 @@ class Model:
         self._backend = backend  # where lists for many users are scored
         self._settings = Config.from_dict(config)
         self._lineage: Lineage | None = None  # of the file that it was loaded from
-        self._derived = False  # it adds to what that file held
 
     def __repr__(self) -> str:
         return "<Model: {users:,} users, {items:,} items, {factors} factors in {dtype}>".format(**self.describe())
@@ -140,13 +139,16 @@ class Model:
         return in_unit_of(self._weights.timeline.now, parse_times(given))
 
     @interruptible
-    def evaluate(self, ratings: Source, top: int | None = None, *, relevant: float | None = None) -> Metrics:
+    def evaluate(
+        self, ratings: Source, top: int | None = None, *, relevant: float | None = None, **reading: Any
+    ) -> Metrics:
         """Errors on these ratings; and with `top`, or if the model predicts none, the quality of lists of that length.
 
-        With `relevant`, only ratings of at least that count as hits in a list.
+        With `relevant`, only ratings of at least that count as hits in a list. `reading` takes `missing`, `columns`
+        and the other settings of reading.
         """
         run = Run(top=top, relevant=relevant)  # type: ignore[arg-type]
-        store = open_store(ratings, Reading(), need_for(self._settings.loss), self._settings.timed)
+        store = open_held_out(ratings, sort_settings(reading, Reading)[0], self._settings)
         check_no_code(store, "test ratings", self._weights.rating_range)
         metrics = self._measure(store.spelled_as(self._weights.ids), run)
         if metrics.rmse and store.summary.std:  # else these are pairs for the lists alone
@@ -321,12 +323,12 @@ class Model:
         return lists[0] if _is_one(item) else lists
 
     @interruptible
-    def fold_in(self, ratings: Source) -> "Model":
+    def fold_in(self, ratings: Source, **reading: Any) -> "Model":
         """A new model that also serves the users in `ratings`. The items stay as they are, so nothing is trained.
 
-        A file without a column of users has the ratings of one, whose id is "me".
+        A file without a column of users has the ratings of one, whose id is "me". `reading` is as in `evaluate`.
         """
-        store = admitted(ratings, Reading(), self._weights, self._settings, solo=True)
+        store = admitted(ratings, sort_settings(reading, Reading)[0], self._weights, self._settings, solo=True)
         return derived(self, fold_in(self._weights, self._settings, store), self._history)
 
     @interruptible
@@ -351,7 +353,7 @@ class Model:
 
         An updated model does not replace the file that it came from if someone else has replaced that since.
         """
-        guard = functools.partial(self._lineage.replacing, check=self._derived) if self._lineage else None
+        guard = self._lineage.replacing if self._lineage else None
         write_model(path, (self._weights, self._config, self._history), guard)
 
 
@@ -379,7 +381,7 @@ def load(path: PathLike, *, mmap: bool = False, format: str = "mfrec", backend: 
 def derived(model: Model, weights: Weights, history: list[dict[str, Any]]) -> Model:
     """A model that adds to this one."""
     new = Model(weights, model._config, history, model._backend)
-    new._lineage, new._derived = model._lineage, True
+    new._lineage = Lineage(model._lineage.path, model._lineage) if model._lineage else None
     return new
 
 

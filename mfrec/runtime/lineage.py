@@ -24,27 +24,30 @@ def _stamp(path: Path) -> Stamp | None:
 
 
 class Lineage:
-    """The file that some content came from. Make it before the file is read. All that derives from it shares it."""
+    """The file that some content came from, and the versions of that file which the content includes."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], parent: "Lineage | None" = None) -> None:
+        """Make it before the file is read. With a `parent`, the content adds to the parent's."""
         self.path = Path(path).resolve()
-        self._stamp = _stamp(self.path)
+        self._stamps = set() if parent else {_stamp(self.path)}  # of the files that have held just this content
+        self._ancestors: list[set[Stamp | None]] = [*parent._ancestors, parent._stamps] if parent else []
 
     @contextlib.contextmanager
-    def replacing(self, target: Path, new: Path, check: bool) -> Iterator[None]:
-        """Surrounds the renaming of `new`. With `check`, refuses if another writer has been there since."""
+    def replacing(self, target: Path, new: Path) -> Iterator[None]:
+        """Surrounds the renaming of `new`. Content that adds to a file must include all that it replaces."""
         if target != self.path:
             yield
             return
         with _locked(target.parent):
-            if check and _stamp(target) not in (self._stamp, None):
+            found = _stamp(target)
+            if self._ancestors and found and not any(found in stamps for stamps in (self._stamps, *self._ancestors)):
                 raise InputError(
                     f"{target} has changed since it was read, as by another update, whose work would be lost. "
                     "Nothing was replaced. Run this update again."
                 )
             stamp = _stamp(new)
             yield
-            self._stamp = stamp
+            self._stamps.add(stamp)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ def audience_factors(backend: Backend, job: Job, counts: tuple[Array, Array], st
     scales = xp.sqrt(item_counts / (item_counts + DAMPING))
     lengths = scales * (STRENGTH / xp.sqrt((shares * scales**2).sum()))
     # The floor keeps rounding error from becoming a direction where all items have the same audience.
-    items *= (lengths / (norms + 1e-3 * typical))[:, None]
+    items *= (lengths / (norms + 1e-3 * typical + 1e-30))[:, None]
     return items
 
 

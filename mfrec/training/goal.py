@@ -25,7 +25,7 @@ def with_goal(ratings: Store, settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"goal": goal}
 
 
-def goal_for(ratings: Store) -> str:
+def goal_for(ratings: Store, how_to_choose: str = "give --goal {}") -> str:
     """Values that are absent or all the same leave nothing to predict. Counts may be meant either way."""
     summary = ratings.summary
     if ratings.origin.unrated or (summary.low == summary.high and len(ratings) > 1):
@@ -33,7 +33,8 @@ def goal_for(ratings: Store) -> str:
     if ratings.origin.counted or _look_like_counts(ratings):
         raise InputError(
             f"The ratings look like counts: they average {summary.mean:.3g}, and reach {summary.high:g}. "
-            "For lists of what people will pick, give --goal lists. To predict the values, give --goal ratings."
+            f"For lists of what people will pick, {how_to_choose.format('lists')}. "
+            f"To predict the values, {how_to_choose.format('ratings')}."
         )
     return "ratings"
 

@@ -44,12 +44,18 @@ class Table(NamedTuple):
 
 
 def newton_step(tables: tuple[Table, Table], new: Columns, scale: Scale, config: Config, threads: int) -> float:
-    """Fit the items and then the users. `new` must have weights. Returns its summed loss before the step."""
+    """Fit one side and then the other. `new` must have weights. Returns its summed loss before the step."""
     curvature = 1 if config.objective.quadratic else _mean_curvature(tables, new, scale, config)
     objective = Objective(f32(scale.mean), f32(1 / scale.unit), f32(curvature))
     touched = _Touched.of(new.user, len(tables[0].biases)), _Touched.of(new.item, len(tables[1].biases))
+    # A row without old ratings is still zero, and its partners would take its whole error for theirs. So the side goes
+    # first whose such rows have more of the ratings.
+    unfitted = [
+        side.counts[table.old_counts[side.rows] == 0].sum() for side, table in zip(touched, tables, strict=True)
+    ]
+    order = (0, 1) if unfitted[0] > unfitted[1] else (1, 0)
     with single_blas():
-        losses = [_fit_side(side, tables, touched, new, objective, config, threads) for side in (1, 0)]
+        losses = [_fit_side(side, tables, touched, new, objective, config, threads) for side in order]
     return losses[0]
 
 
@@ -80,7 +86,8 @@ def _mean_curvature(tables: tuple[Table, Table], new: Columns, scale: Scale, con
 def _partners(table: Table, rows: np.ndarray, config: Config, threads: int) -> tuple[Partners, np.ndarray]:
     """These rows in the eigenbasis of their side, and the rotation into it."""
     ends = np.cumsum(table.old_counts)
-    drawn, times = np.unique(ends.searchsorted(np.linspace(1, ends[-1], _GRAM_SAMPLE)), return_counts=True)
+    places = (np.arange(_GRAM_SAMPLE) + 0.5) * (ends[-1] / _GRAM_SAMPLE)  # evenly over the ratings
+    drawn, times = np.unique(ends.searchsorted(places), return_counts=True)
     sample = table.vectors(drawn, config.biases) * np.sqrt(times / _GRAM_SAMPLE, dtype=f32)[:, None]
     spectrum, rotation = eigenbasis(sample.T @ sample, config.factors + 1)
     allocate = disk_array if is_on_disk(table.factors) else aligned

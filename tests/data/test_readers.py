@@ -183,6 +183,13 @@ def test_a_wrong_column_and_rounded_ids_are_refused(write, content, message):
         read(write(content))
 
 
+def test_ratings_that_only_look_like_ids_are_read_by_their_header_once_they_are_called_real(write):
+    path = write("item,user,rating\n" + "".join(f"i{n},u{n % 3},{n * 170}\n" for n in range(40)))
+    with pytest.raises(mfrec.InputError, match="look like ids.*If they are right, give --missing none"):
+        read(path)
+    assert read(path, missing="none")[1] == ("u1", "i1", 170)
+
+
 def test_an_id_that_was_saved_as_a_float_is_pointed_out(write):
     with pytest.warns(mfrec.MfrecWarning, match="float"):
         assert read(write("1.0,x,4\n1,x,2\n")) == [("1.0", "x", 4), ("1", "x", 2)]

@@ -23,7 +23,8 @@ STARS = np.arange(60) % 5 + 1
 
 
 @pytest.mark.parametrize(
-    ("scale", "code"), [(STARS, -1), (STARS * 5 - 15, 99), (STARS * 20, 255), (STARS, -9), (STARS, 77)]
+    ("scale", "code"),
+    [(STARS, -1), (STARS * 5 - 15, 99), (STARS * 20, 255), (STARS, -9), (STARS, 77), (STARS * 0 + 1, 99)],
 )
 def test_a_code_for_unrated_stops_training_and_either_flag_goes_on(scale, code):
     values, small = np.r_[scale, [code] * 9], {"factors": 8, "epochs": 2}
@@ -62,7 +63,7 @@ def test_counts_stop_and_name_both_goals(cli, write, header, values):
         ["tune", path],
         ["experiment", "e.yaml", "--out=r"],
     ):
-        assert re.search("counts.*--goal lists.*--goal ratings", cli(*command, status=2).err)
+        assert re.search("counts.*goal:? lists.*goal:? ratings", cli(*command, status=2).err)
     assert not Path("m").exists()
     goals = [cli("train", path, f"--goal={goal}", "--factors=8", "--json").json for goal in ("lists", "ratings")]
     assert [report["config"]["loss"] for report in goals] == ["confidence", "squared"]

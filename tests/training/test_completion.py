@@ -45,6 +45,13 @@ def test_the_report_is_from_before_the_model_has_seen_the_test_ratings(cli):
     assert cli(*run, "--out=m").json["rmse"] == cli(*run, "--holdout=0.1").json["rmse"]
 
 
+@pytest.mark.parametrize("size", [2, 5, 30])
+@pytest.mark.parametrize("line", ["u{n},x,{value}\n", "a,i{n},{value}\n", "u{n},i{n},{value}\n"], ids=repr)
+def test_one_item_one_user_or_no_overlap_at_all(cli, write, size, line):
+    cli("train", write("".join(line.format(n=n, value=n % 5 + 1) for n in range(size))), "--out=m")
+    assert mfrec.load("m").describe()["ratings"] == size
+
+
 def test_a_held_out_outlier_is_clipped_like_any_other(small):
     users, items, values = small.to_arrays()
     held = triplets(mfrec.Ratings.from_arrays(users, items, values).split(0.1)[1])[0]

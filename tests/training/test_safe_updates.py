@@ -1,5 +1,6 @@
 """An update gives the right model, or stops and leaves the file as it was."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Barrier
@@ -36,6 +37,7 @@ SPOILT = {
     "minus one": (lambda f: f[:2].assign(rating=[-1, 4]), "from -1 to 4"),
     "per cent": (lambda f: f.assign(rating=25 * (f.rating - 1)), "from 0 to 100"),
     "likes": (lambda f: f.assign(rating=1 * (f.rating > 3)), "far from what the model was trained on"),
+    "all ones": (lambda f: f.assign(rating=1), "far from what the model was trained on"),
     "swapped": (lambda f: f.assign(user=f.item, item=f.user), "swapped.*--columns item,user"),
     "two spellings": (lambda f: f[:2].assign(user=["1", "1.0"]), "'1' and '1.0'"),
 }
@@ -60,6 +62,9 @@ def test_the_advice_works(cli, model, night):
         model.save("m"), update(cli, frame, flag)
         assert same_factors(mfrec.load("m"), expected)
     update(cli, night[:1].assign(rating=9), "--missing=none")
+    coded = pd.concat([night, night[:1].assign(user="other", rating=99)])
+    assert same_factors(model.fold_in(coded, missing=99), model.fold_in(night))
+    assert model.evaluate(coded, missing=99) == model.evaluate(night)
 
 
 @pytest.mark.parametrize("settings", [{"goal": "lists", "reg": 2}, {"loss": "logistic", "likes_from": 4}], ids=str)
@@ -73,6 +78,16 @@ def test_a_model_without_a_range_also_notices_another_scale(sample, night, setti
 def test_one_swapped_row_of_names_is_refused():
     with pytest.raises(mfrec.InputError, match="swapped"):
         mfrec.update(mfrec.train(ratings_of("a x 5 / a y 1 / b x 1"), factors=2), ratings_of("y b 3"))
+
+
+@pytest.mark.parametrize("name", ["ml-100k/u.data", "ml-latest-small/ratings.csv"])
+def test_the_newest_ratings_are_taken_unless_they_are_swapped(real, name):
+    """Many of them are by new users, whose numbers the model knows as items."""
+    old, new = mfrec.read_ratings(Path(os.environ["MFREC_DATA"], name)).split(0.05, by="time")
+    model, (users, items, values) = mfrec.train(old, quick=True), new.to_arrays()
+    assert mfrec.update(model, new).describe()["ratings"] == len(old) + len(new)
+    with pytest.raises(mfrec.InputError, match="swapped"):
+        mfrec.update(model, mfrec.Ratings.from_arrays(items, users, values))
 
 
 def test_no_ordinary_batch_of_real_ratings_is_refused(real):
@@ -139,6 +154,17 @@ def test_one_program_may_save_again_and_again_and_roll_back(tmp_path):
     assert [*mfrec.load(path).user_ids] == [*"abcd"]
     first.save(path)
     assert [*mfrec.load(path).user_ids] == [*"ab"]
+
+
+def test_of_two_updates_of_one_model_the_second_does_not_undo_the_first(tmp_path):
+    mfrec.train(ratings_of("a x 5 / a y 1 / b x 1"), factors=2).save(path := tmp_path / "m")
+    model = mfrec.load(path)
+    first, sibling = (mfrec.update(model, ratings_of(f"{user} x 3")) for user in "cd")
+    child = mfrec.update(first, ratings_of("e x 3"))
+    first.save(path), child.save(path)
+    with pytest.raises(mfrec.InputError, match="has changed"):
+        sibling.save(path)
+    assert [*mfrec.load(path).user_ids] == [*"abce"]
 
 
 def test_a_model_that_would_not_open_replaces_nothing(tmp_path):

@@ -40,9 +40,12 @@ def test_an_item_and_then_its_user_solve_their_linear_systems(factors):
     q[2] = item[:-1]
     items, user = np.c_[q, np.ones(4)], np.r_[p[0], 0.2]
     user += newton_change(user, items, counts, items[2], 5 - 3 - item[-1] - items[2] @ user, 100)
-    assert np.abs(user[:-1] - p[0]).max() > 1e-3
-    np.testing.assert_allclose(np.r_[new.item_factors[2], new.item_biases[2]], item, atol=5e-5)
-    np.testing.assert_allclose(np.r_[new.user_factors[0], new.user_biases[0]], user, atol=5e-5)
+    # Two steps of conjugate gradients are exact for one factor and a bias, and come close for more.
+    for before, after, exact in (
+        (np.r_[old.item_factors[2], -0.1], np.r_[new.item_factors[2], new.item_biases[2]], item),
+        (np.r_[p[0], 0.2], np.r_[new.user_factors[0], new.user_biases[0]], user),
+    ):
+        assert np.linalg.norm(after - exact) < (1e-4 if factors == 1 else 0.02) * np.linalg.norm(exact - before)
 
 
 def test_thirty_updates_close_most_of_the_gap(split):

@@ -54,7 +54,7 @@ def parse_batch(
     rows, events, given = None, reading.event_weights(), len(columns["item"])
     try:
         if reading.missing and "rating" in columns:
-            rows, value = parse_present_ratings(columns["rating"], [own.strip() for own in reading.missing.split(",")])
+            rows, value = parse_present_ratings(columns["rating"], reading.missing_values)
             columns = {role: as_column(own, role).take(to_arrow(rows)) for role, own in columns.items()}
         with rows_of(rows):
             items = beside(lambda: ids(columns["item"], "item"), threads)

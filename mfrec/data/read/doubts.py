@@ -40,7 +40,7 @@ def check_spelling(ids: tuple[IdMap, IdMap], source: str) -> None:
 
 
 def check_values(ratings: Store, source: str) -> None:
-    """Refuse a column that was guessed and holds no ratings, and point out outliers."""
+    """Refuse a column that seems to hold no ratings, and point out outliers."""
     origin, summary = ratings.origin, ratings.summary
     if origin.real_values:
         return
@@ -59,8 +59,8 @@ def check_values(ratings: Store, source: str) -> None:
                 f"instead; --missing {wild.example:.9g} drops them."
             )
         return
-    if origin.from_text and not origin.named_columns:
-        raise InputError(f"The ratings in {source} {doubt} If they are right, give --columns user,item,rating.")
+    if summary.low > 1e8 or (origin.from_text and not origin.named_columns):
+        raise InputError(f"The ratings in {source} {doubt} If they are right, give --missing none.")
     warn(f"The ratings in {source} {doubt}")
 
 
@@ -116,7 +116,7 @@ def _unrated_codes(ratings: Store) -> tuple[list[float], float, float]:
     ends = {
         end for end in (summary.low, summary.high) if end and ((first == end) | (np.abs(first - end) > reach)).all()
     }
-    if not (candidates := sorted(usual | ends)):
+    if not (candidates := sorted(usual or ends)):
         return [], summary.low, summary.high
     counts, low, high = dict.fromkeys(candidates, 0), np.inf, -np.inf
     for batch in ratings.batches():
@@ -131,11 +131,15 @@ def _unrated_codes(ratings: Store) -> tuple[list[float], float, float]:
     def stands_apart(value: float) -> bool:
         if value not in usual:
             span = max(high - low, abs(low) / 4, abs(high) / 4)
-            return max(value - high, low - value) > GAP * span and counts[value] > MOST_SHARE * len(ratings) + 1
+            return (
+                low < high
+                and max(value - high, low - value) > GAP * span
+                and counts[value] > MOST_SHARE * len(ratings) + 1
+            )
         if value == -1:  # a dislike on a scale that ends at 1 or 2, and a step of any scale with other negative ones
             return low >= 0 and high > 2
         return value > 1.5 * high if value > 0 else value < 2 * min(low, 0)
 
-    codes = [value for value in candidates if counts[value] and low < high and stands_apart(value)]
+    codes = [value for value in candidates if counts[value] and low <= high and stands_apart(value)]
     others = [low, high, *(value for value in candidates if counts[value] and value not in codes)]
     return codes, float(min(others)), float(max(others))
