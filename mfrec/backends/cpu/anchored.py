@@ -16,11 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mfrec.backends.cpu import simd
-from mfrec.backends.cpu.als import add_gradients, dot
 from mfrec.backends.cpu.simd import LANES
 from mfrec.backends.cpu.terms import loss_terms, source_hash
 from mfrec.data.hold.sparse import Sparse
-from mfrec.runtime.jit import kernel
+from mfrec.runtime.jit import helper, kernel
 
 f32 = np.float32
 Array = np.ndarray
@@ -49,48 +48,61 @@ class Objective(NamedTuple):
     curvature: f32
 
 
+@helper
+def _add(result: Array, gain: f32, table: Array, start: int) -> None:
+    """result += gain * the row of `table` that begins at `start`."""
+    for k in range(0, len(result), LANES):
+        simd.store(result, k, simd.load(result, k, LANES) + gain * simd.load(table, start + k, LANES))
+
+
+@helper
+def _dot(vector: Array, table: Array, start: int) -> f32:
+    sums = simd.zeros(LANES)
+    for k in range(0, len(vector), LANES):
+        sums = sums + simd.load(vector, k, LANES) * simd.load(table, start + k, LANES)
+    return simd.total(sums)
+
+
 @functools.cache
 def anchored_kernel(loss_name: str) -> Any:
+    # Every first run with --out compiles this. Loops that LLVM had to vectorise itself would double that time.
     def solve(
         rows: Array, partners: Partners, new: Sparse, values: Array, anchors: Anchors, objective: Objective, room: Any
     ) -> float:
         """Replace each of `rows` by its change. Returns the loss of the new ratings before. No row is shared."""
-        gradient, scaled, direction, product = room
-        mode, width, spectrum, loss = simd.flush_denormals(), rows.shape[1], partners.spectrum, 0.0
+        (gradient, scaled, direction, product), (table, biases, spectrum) = room, partners
+        mode, width, zero, loss = simd.flush_denormals(), rows.shape[1], simd.zeros(LANES), 0.0
         for row in range(len(rows)):
             p, old, penalty = rows[row], anchors.counts[row], anchors.penalties[row] / objective.curvature
-            for k in range(width):
-                gradient[k], direction[k] = anchors.pulls[row] / objective.curvature * p[k], 0
-            count = old
-            for n in range(new.starts[row], new.starts[row + 1]):
-                partner, sums = np.int64(new.indices[n]), simd.zeros(LANES)
-                simd.prefetch(partners.table, np.int64(new.indices[min(n + 4, len(values) - 1)]) * width, 64)
-                for k in range(0, width, LANES):
-                    sums = sums + simd.load(p, k, LANES) * simd.load(partners.table, partner * width + k, LANES)
-                score = simd.total(sums) + partners.biases[partner]
+            first, stop, count, previous = new.starts[row], new.starts[row + 1], old, f32(1)
+            for k in range(0, width, LANES):
+                simd.store(gradient, k, anchors.pulls[row] / objective.curvature * simd.load(p, k, LANES))
+                simd.store(direction, k, zero)
+            for n in range(first, stop):
+                partner = np.int64(new.indices[n])
+                score = _dot(p, table, partner * width) + biases[partner]
                 term, coefficient = loss_terms(loss_name, values[n], score, objective)
-                gain = new.weights[n] * coefficient / objective.curvature
                 loss, count = loss + new.weights[n] * term, count + new.weights[n]
-                for k in range(0, width, LANES):
-                    q = simd.load(partners.table, partner * width + k, LANES)
-                    simd.store(gradient, k, simd.load(gradient, k, LANES) - gain * q)
-            for k in range(width):
-                p[k] = 0
-            previous = f32(1)
+                _add(gradient, -new.weights[n] * coefficient / objective.curvature, table, partner * width)
+            for k in range(0, width, LANES):
+                simd.store(p, k, zero)
             for _ in range(STEPS):
-                for k in range(width):
-                    scaled[k] = gradient[k] / (count * spectrum[k] + penalty)
-                size = dot(gradient, scaled)
+                for k in range(0, width, LANES):
+                    diagonal = count * simd.load(spectrum, k, LANES) + penalty
+                    simd.store(scaled, k, simd.load(gradient, k, LANES) / diagonal)
+                size = _dot(gradient, scaled, np.int64(0))
                 if size < f32(1e-20):
                     break
-                for k in range(width):
-                    direction[k] = size / previous * direction[k] - scaled[k]
-                    product[k] = (old * spectrum[k] + penalty) * direction[k]
-                add_gradients(new, row, partners.table, direction, f32(0), product)
-                step, previous = size / dot(direction, product), size
-                for k in range(width):
-                    p[k] += step * direction[k]
-                    gradient[k] += step * product[k]
+                for k in range(0, width, LANES):
+                    piece = size / previous * simd.load(direction, k, LANES) - simd.load(scaled, k, LANES)
+                    simd.store(direction, k, piece)
+                    simd.store(product, k, (old * simd.load(spectrum, k, LANES) + penalty) * piece)
+                for n in range(first, stop):
+                    start = np.int64(new.indices[n]) * width
+                    _add(product, new.weights[n] * _dot(direction, table, start), table, start)
+                step, previous = size / _dot(direction, product, np.int64(0)), size
+                _add(p, step, direction, np.int64(0))
+                _add(gradient, step, product, np.int64(0))
         simd.restore_denormals(mode)
         return loss
 

@@ -147,6 +147,7 @@ def _define_arithmetic(operation: Any, instruction: str) -> None:
 _define_arithmetic(operator.add, "fadd")
 _define_arithmetic(operator.sub, "fsub")
 _define_arithmetic(operator.mul, "fmul")
+_define_arithmetic(operator.truediv, "fdiv")
 
 
 def _address(builder: Any, array: Any, offset: Any, kind: Any) -> Any:
