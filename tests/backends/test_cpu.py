@@ -12,7 +12,7 @@ from mfrec.backends.cpu import claims, engine, schedule, simd, tables
 from mfrec.backends.cpu.sgd_held import held_kernel
 from mfrec.backends.cpu.step import Step, Variant
 from mfrec.data.hold.record import packed_dtype
-from mfrec.training.finish import _disk_array
+from mfrec.runtime.scratch import disk_array
 from tests.backends.harness import open_loop, random_ratings, run_epoch
 from tests.helpers import MFREC, same_factors, spawn
 from tests.reference import Reference
@@ -118,7 +118,7 @@ def test_a_row_beyond_32_bit_offsets():
     def band(factors):
         return tables.Band(factors, nothing.view(np.uint32), np.empty(0, tables.STATE), nothing.view(np.int32), nothing)
 
-    users, items = _disk_array((row + 2) * width, np.uint16), np.full(width, 0.25, np.float16)  # a sparse file
+    users, items = disk_array((row + 2) * width, np.uint16), np.full(width, 0.25, np.float16)  # a sparse file
     step = Step(*map(np.float32, (0.5, 0, 0, 0, 1, np.inf)), 0, False, 32, 0)
     ratings = np.array([(row, 0, 4)], packed_dtype())
     held_kernel(Variant("squared", width, FP16, False, False, False, 0))(
