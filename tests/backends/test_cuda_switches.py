@@ -67,7 +67,7 @@ def test_nothing_is_called_that_deterministic_torch_refuses_on_a_gpu():
     np.testing.assert_allclose(model.item_biases, on_cpu.item_biases, atol=0.02)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])  # test_cuda.py checks the compiled kernel
 @pytest.mark.parametrize("loss", ["hinge", "squared-hinge"])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_hinges_notice_divergence_in_its_own_epoch(backend, loss):

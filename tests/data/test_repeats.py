@@ -62,3 +62,12 @@ def test_times_that_cannot_decide_stop_the_reading(cli, write):
         assert "--time-format" in error and "--duplicates last" in error
     assert as_trained(path, time_format="%d/%m/%Y") == [("a", "x", 5)]
     assert as_trained(write(HEADER + "a,x,5,01/02/2024\na,x,1,02/01/2024\nb,x,1,31/01/2024\n"))[0] == ("a", "x", 5)
+
+
+def test_a_column_of_times_that_is_all_empty_is_none(cli, write):
+    path = write(HEADER + "a,x,5,\nb,x,3, \na,x,1,\n")
+    assert as_trained(path) == sorted(triplets(mfrec.read_ratings(path))) == [("a", "x", 1), ("b", "x", 3)]
+    assert cli("prepare", path, "--out=p", "--json").json["mean"] == 2
+    assert mfrec.train(path, goal="lists", factors=8).config["half_life"] is None
+    with pytest.raises(mfrec.InputError, match="Only some of these ratings have timestamps"):
+        as_trained([path, write(HEADER + "a,x,2,100\n", "timed")])

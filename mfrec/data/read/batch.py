@@ -13,7 +13,7 @@ from mfrec.data.hold.ids import BadValue, Coded, IdMap, as_column, encode, to_ar
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Origin
 from mfrec.data.read.roles import HEADER_WEIGHT, WRITTEN_TIME, ColumnFinder
-from mfrec.data.read.times import parse_times
+from mfrec.data.read.times import is_blank, parse_times
 from mfrec.data.read.values import parse_events, parse_present_ratings, parse_ratings, parse_weights, rows_of
 from mfrec.errors import InputError
 from mfrec.runtime.threads import beside, parallel
@@ -51,6 +51,11 @@ def parse_batch(
             return f"{where(error)}: the {error.role.removeprefix('header ')} {error.problem}."
         return str(error)
 
+    columns = {
+        role: column
+        for role, column in columns.items()
+        if role not in ("timestamp", WRITTEN_TIME) or not is_blank(column)
+    }
     rows, events, given = None, reading.event_weights(), len(columns["item"])
     try:
         if reading.missing and "rating" in columns:

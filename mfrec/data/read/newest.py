@@ -21,7 +21,7 @@ def times_in(batch: Batch) -> tuple[int, Times]:
 
 
 def times_of_rows(batches: Iterable[tuple[int, Times]], rows: np.ndarray, time_format: str | None) -> np.ndarray:
-    """`rows` must rise. Raises InputError with the cause if one of their times is absent or cannot be read."""
+    """`rows` must rise. If none of them has a time, all are equal. If only some have, that is an InputError."""
     found, start = [], 0
     with collecting_warnings():  # a file may be read for the second time
         for size, times in batches:
@@ -30,13 +30,17 @@ def times_of_rows(batches: Iterable[tuple[int, Times]], rows: np.ndarray, time_f
             if len(wanted):
                 found.append(_parse(times, wanted, time_format))
             if start > rows[-1]:
-                return np.concatenate(found)
-    raise InputError("The file has changed while it was read.")
+                break
+    if start <= rows[-1]:
+        raise InputError("The file has changed while it was read.")
+    if 0 < (absent := np.isnan(parsed := np.concatenate(found))).sum() < len(rows):
+        raise InputError("Only some of these ratings have timestamps.")
+    return np.where(absent, 0, parsed)
 
 
 def _parse(times: Times, rows: np.ndarray, time_format: str | None) -> np.ndarray:
     if times is None:
-        raise InputError("Not every file has timestamps.")
+        return np.full(len(rows), np.nan)
     if isinstance(times, np.ndarray):
         return times[rows]
     try:

@@ -23,6 +23,14 @@ _DATE = (
 _FORMAT = "Say how dates are written, as in --time-format '%d/%m/%Y'"
 
 
+def is_blank(values: Any) -> bool:
+    """Whether a column has no value at all, and so is as good as absent."""
+    column = as_column(values, "timestamp")
+    if is_text(column) and len(column) and not (column[0].as_py() or "").strip():
+        return not pc.max(pc.binary_length(pc.utf8_trim_whitespace(column))).as_py()
+    return 0 < column.null_count == len(column)
+
+
 def parse_times(values: Any, time_format: str | None = None) -> np.ndarray:
     """float64: numbers as they are, and dates as seconds since 1970, in UTC unless they name a zone."""
     times = _parse(as_column(values, "timestamp"), time_format)
