@@ -1,7 +1,6 @@
 """The public face of a set of ratings."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -10,12 +9,12 @@ import numpy as np
 
 from mfrec.config import Config, Reading, Run
 from mfrec.data.hold.coo import in_memory
-from mfrec.data.hold.escapes import NUMBER
 from mfrec.data.hold.store import Repeats, Store
 from mfrec.data.read.batch import Batch
 from mfrec.data.read.files import read_batches
 from mfrec.data.read.frames import Frame, batch_of, collected, frame_batch, gathered, is_frame, labels_of
 from mfrec.data.read.gather import are_events, gather, resolved
+from mfrec.data.read.numbers import is_number, number_in
 from mfrec.data.read.roles import ColumnFinder, Need
 from mfrec.data.read.typed import sparse_columns
 from mfrec.errors import InputError, Message
@@ -240,7 +239,7 @@ def _without_missing(store: Store, reading: Reading) -> Store:
     words = [word for word in reading.missing_values if word not in map(str.strip, origin.missing.split(","))]
     if not words:
         return store
-    codes = np.array([float(word) for word in words if re.match(NUMBER, word)], np.float32)
+    codes = np.array([number_in(word) for word in words if is_number(word)], np.float32)
     if len(codes) and any(np.isin(batch.value, codes).any() for batch in store.batches()):
         coo = in_memory(store)
         if not len(store := coo.select(~np.isin(coo.value, codes))):

@@ -66,9 +66,9 @@ def test_rows_of_guests_are_dropped_on_request_and_counted(cli, form):
 
 
 @pytest.mark.parametrize("form", SAVERS)
-@pytest.mark.parametrize("kind", [int, bool])
+@pytest.mark.parametrize("kind", [(0, 1), (False, True), ("N", "Y"), (-1, 1), (None, 1)], ids=str)
 def test_impressions_are_not_taken_for_clicks(cli, form, kind):
-    SAVERS[form](LOG.assign(tapped=(ROW % 5 < 2).astype(kind), subscribed=(LOG.user % 2).astype(kind)))
+    SAVERS[form](LOG.assign(tapped=[kind[n % 5 < 2] for n in range(60)], subscribed=[kind[n % 2] for n in LOG.user]))
     only_picked, every_row = advice(cli("train", "log", "--goal=lists", *QUICK, status=2).err)
     for flags, events in ((only_picked, 24), (every_row, 60)):
         assert cli("train", "log", *flags, *QUICK, "--json").json["data"]["ratings"] == events
@@ -189,3 +189,37 @@ def test_a_masked_value_is_missing():
     with pytest.raises(mfrec.InputError, match="position 1 is missing"):
         mfrec.Ratings.from_arrays([1, 2, 3], [1, 1, 1], values)
     assert len(mfrec.Ratings.from_arrays(np.ma.masked_equal([1, 2, 3], 3), [1, 1, 1], values, missing="empty")) == 1
+
+
+def test_an_item_that_nobody_clicked_does_not_hide_the_clicks(cli):
+    SAVERS["csv"](LOG.assign(click=(LOG.item > 502).astype(int)))
+    assert "'click' says only yes or no" in cli("train", "log", "--goal=lists", status=2).err
+
+
+def test_durations_flags_and_rare_dates_are_not_the_times(cli):
+    right = DAYS.astype("M8[s]").astype(int)
+    for others in ({"time": ROW * 3}, {"returned": DAYS.where(ROW % 7 == 0)}):
+        SAVERS["csv"](LOG.assign(watched=DAYS, **others))
+        np.testing.assert_array_equal(times_of("log"), right)
+    LOG.assign(stars=ROW % 5 + 1, flag=ROW % 2, day=DAYS).to_csv("log", index=False, header=False)
+    np.testing.assert_array_equal(times_of("log"), right)
+
+
+def test_keys_of_nested_objects_are_named_by_their_paths(write):
+    orders = [{"buyer": {"id": user}, "lines": [{"sku": "tea"}, {"sku": user * 2}]} for user in "ab"]
+    path, options = write(json.dumps({"orders": orders})), {"format": "nested", "goal": "lists"}
+    found = mfrec.read_ratings(path, columns="user=buyer.id,item=sku", **options)
+    assert triplets(found) == [("a", "tea", 1), ("a", "aa", 1), ("b", "tea", 1), ("b", "bb", 1)]
+    with pytest.raises(mfrec.InputError, match="no key 'code'"):
+        mfrec.read_ratings(path, columns="user=buyer.id,item=code", **options)
+
+
+def test_folders_are_in_the_order_of_their_numbers_and_a_part_of_a_lake_is_refused(cli):
+    folder_of({"2024/9/part": "a,x,1\n", "2024/10/part": "a,x,5\n"})
+    assert triplets(mfrec.read_ratings("table")) == [("a", "x", 5)]
+    folder_of({"_delta_log/0.json": "{}"})
+    assert "Delta Lake" in cli("inspect", "table/2024/9", status=2).err
+
+
+def test_integers_of_128_bits_are_ids():
+    assert triplets(mfrec.Ratings.from_arrays(pl.Series([2**70], dtype=pl.Int128), [1], [3])) == [(str(2**70), "1", 3)]

@@ -16,7 +16,7 @@ from mfrec.config import Reading
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.read.catalog import read_items, read_titles
 from mfrec.data.read.features import read_features
-from mfrec.data.read.values import loose_numbers
+from mfrec.data.read.numbers import loose_numbers
 from mfrec.model.parts.encoding import encoded, fit_encoding
 from tests.helpers import handmade, triplets
 
@@ -162,6 +162,7 @@ def listed(cli, write):
         "why,code\nsold out,i0\nsold out,i1\nrecalled,i3\n",
         "item,tags\ni0,a|b\ni1,c|d\ni3,e|f\n",
         "i0\r\n\r\ni1\r\ni3",
+        'sku\n="i0"\n="i1"\n="i3"\n',
     ],
 )
 def test_exclusions_are_found_wherever_they_stand(listed, text):
@@ -173,8 +174,29 @@ def test_ids_that_a_spreadsheet_gave_a_fraction_are_still_found(write):
     assert read_items(path, Reading(), (known, known)) == ["7", "8"]
 
 
-def test_two_columns_of_items_are_refused(listed):
-    assert "several columns" in listed("--exclude", "i0,i1\ni2,i3\n", status=2)
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("i0,i1\ni2,i3\n", "several columns"),
+        ("user,first,second\nu0,i0,i1\nu1,i2,i3\n", "several columns"),
+        ("u0,i1\nu1,i3\n", "may hold users"),
+        ("user,item\nu0,i0\n,i1\n", "line 3: the user id is missing"),
+        ('user,item\nu0,"i0,i1"\n', "more than an id"),
+        ("i0\ni1  # recalled\n", "more than an id"),
+        ("[i0, i1]\n", "more than an id"),
+    ],
+)
+def test_exclusions_that_would_bar_the_wrong_items_are_refused(listed, text, cause):
+    assert cause in listed("--exclude", text, status=2)
+
+
+def test_of_two_columns_of_ids_features_go_by_the_known_one(write):
+    for text, right in (
+        ("id,sku,kind\n1,7,a\n2,8,b\n", "78"),
+        ("id,sku,kind\n7,1,a\n8,2,b\n", "78"),
+        ("id,sku,kind\n7,8,a\n8,7,b\n", "87"),
+    ):
+        assert list(read_features(write(text), "item", None, "utf-8", id_map("78")).ids.texts) == list(right)
 
 
 def test_each_user_may_have_candidates_and_exclusions_of_their_own(listed):
@@ -188,3 +210,10 @@ def test_titles_are_the_text_or_the_column_that_is_named(listed):
     assert listed("--titles", text, "--top=1") == "u0:Kettle u1:Kettle"
     assert listed("--titles", text, "--top=1", "--columns=title=blurb") == "u0:Boils u1:Boils"
     assert "no column 'colour'" in listed("--titles", text, "--columns=title=colour", status=2)
+
+
+@pytest.mark.parametrize(("above", "below"), [("About,,Sales\n", ""), ("", "Total,,30\n"), ("", "")])
+def test_names_of_groups_units_and_totals_are_no_items(write, above, below):
+    path = write(f"{above}item,kind,sold\n{'' if above or below else ',,kg'}\na,pan,10\nb,pot,20\n{below}")
+    table = read_features(path, "item", None, "utf-8", IdMap.empty())
+    assert list(table.ids.texts) == ["a", "b"] and table.columns == {"kind": ["pan", "pot"], "sold": ["10", "20"]}

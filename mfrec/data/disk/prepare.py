@@ -22,7 +22,7 @@ from mfrec.data.hold.ids import IdMap, to_arrow, to_numpy
 from mfrec.data.hold.record import DTYPES, REQUIRED, Columns
 from mfrec.data.hold.store import Origin, Repeats
 from mfrec.data.read.batch import Batch, Numbering, joint_origin
-from mfrec.data.read.doubts import check_no_code, check_no_unread_events, check_values
+from mfrec.data.read.doubts import check_no_code, check_no_guests, check_no_unread_events, check_values
 from mfrec.data.read.files import read_batches
 from mfrec.data.read.gather import are_events, check_ids, checked_rule, resolved
 from mfrec.data.read.roles import ColumnFinder, Need
@@ -156,6 +156,7 @@ def prepare(sources: Paths, folder: PathLike, reading: Reading, need: Need, band
         stored = DiskBlocks(sides, target, np.r_[0, np.cumsum(sizes)], spilled.optional)
         ratings = Prepared(spilled.ids, repeats, stored, spilled.optional, spilled.origin._replace(repeats=fate))
         try:
+            check_no_guests(ratings, name_of(sources))
             if not ratings.origin.unrated:
                 check_values(ratings, name_of(sources))
                 check_no_code(ratings)

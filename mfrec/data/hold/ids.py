@@ -69,7 +69,9 @@ def as_column(values: object, role: str) -> pa.Array:
         return to_arrow(values)
     if isinstance(values, str | bytes) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1:
         raise InputError(f"The {role}s must be a one-dimensional sequence.")
-    column: pa.Array = values.to_arrow() if hasattr(type(values), "to_arrow") else values  # type: ignore[attr-defined]
+    column: pa.Array = values
+    with contextlib.suppress(pa.ArrowInvalid):  # Arrow has no integers of 128 bits
+        column = column.to_arrow() if hasattr(type(column), "to_arrow") else column
     if not isinstance(column, pa.Array | pa.ChunkedArray):
         column = _from_sequence(column if hasattr(column, "__len__") else list(column), role)
     chunks = [*map(_plain, column.chunks)] if isinstance(column, pa.ChunkedArray) else [_plain(column)]

@@ -15,6 +15,7 @@ from mfrec.data.hold.store import Origin
 from mfrec.data.read.roles import HEADER_WEIGHT, WRITTEN_TIME, ColumnFinder
 from mfrec.data.read.times import is_blank, parse_times
 from mfrec.data.read.values import (
+    NO_IDS,
     parse_events,
     parse_present_ratings,
     parse_ratings,
@@ -67,9 +68,8 @@ def parse_batch(
     rows, events, given = None, reading.event_weights(), len(columns["item"])
     try:
         if reading.missing:
-            # NA may well be someone's id, so only an id that is empty counts as missing.
             pair = [as_column(columns[role], role) for role in ("user", "item") if role in columns]
-            rows = present_rows(pair, [word for word in reading.missing_values if word.lower() == "empty"])
+            rows = present_rows(pair, [word for word in reading.missing_values if word.lower() in ("empty", *NO_IDS)])
             value = np.ones(len(rows), np.float32)
             if "rating" in columns:
                 rows, value = parse_present_ratings(columns["rating"], rows, reading.missing_values)

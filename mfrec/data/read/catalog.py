@@ -1,18 +1,17 @@
 """Which columns of a table hold the items, their users and their titles."""
 
-import contextlib
+import re
 from collections.abc import Iterator
 
-import numpy as np
-
 from mfrec.config import Reading
-from mfrec.data.hold.escapes import ids_from_text
-from mfrec.data.hold.ids import IdMap, encode, id_text
-from mfrec.data.hold.spelling import as_known
-from mfrec.data.read.lines import is_number
+from mfrec.data.hold.ids import IdMap
+from mfrec.data.read.numbers import is_number
 from mfrec.data.read.roles import find_column
 from mfrec.data.read.tables import Table, read_tables
-from mfrec.errors import InputError, Message, collecting_warnings
+from mfrec.errors import InputError, Message
+
+Ids = tuple[IdMap, IdMap]  # of a model's users and items
+_BETWEEN_IDS = re.compile(r"[\s,;|#\[\]]")
 
 
 def _named(table: Table, role: str, reading: Reading) -> int | None:
@@ -25,23 +24,11 @@ def _named(table: Table, role: str, reading: Reading) -> int | None:
     return find_column(table.header or [], role)
 
 
-def _known_shares(table: Table, known: IdMap) -> list[float]:
-    """Of each column's first values, the share that are ids of the model."""
-
-    def share(column: list[object]) -> float:
-        codes, names = encode([id_text(value) or "" for value in column[:1000]], "item")
-        with collecting_warnings(), contextlib.suppress(InputError):  # this may not be the column of ids
-            names = as_known(ids_from_text(names, known), known).names
-        return float(np.mean(known.find(names)[codes] < len(known)))
-
-    return [*map(share, table.columns)]
-
-
 def _item_column(table: Table, reading: Reading, known: IdMap, others: set[int | None]) -> int:
     """Without a name, it is the first one that has about as many of the model's items as any."""
     if (named := _named(table, "item", reading)) is not None and named not in others:
         return named
-    shares = [-1 if n in others else share for n, share in enumerate(_known_shares(table, known))]
+    shares = [-1 if n in others else table.known_share(n, known) for n in range(len(table.columns))]
     return next((n for n, share in enumerate(shares) if share >= max(shares) / 2), 0)
 
 
@@ -49,20 +36,48 @@ def _filled_tables(path: str, reading: Reading) -> Iterator[Table]:
     return (table for table in read_tables(path, reading.encoding, False) if table.columns and table.columns[0])
 
 
-def read_items(path: str, reading: Reading, known: tuple[IdMap, IdMap]) -> list[str] | dict[str, list[str]]:
+def _check_other_columns(table: Table, reading: Reading, known: Ids, user: int | None, item: int) -> None:
+    """Leaving out a column of users, or a second one of items, would change whom the file bars from what."""
+    others = [n for n in range(len(table.columns)) if n not in (user, item)]
+    naming = Message(
+        "Add a header" if table.header is None else "Name the columns, as in {columns:user=NAME,item=NAME}"
+    )
+    if _named(table, "item", reading) is None and any(table.known_share(n, known[1]) == 1 for n in others):
+        raise InputError(
+            Message("{}: several columns may hold the items. {}, or give one id a line.", table.name, naming)
+        )
+    if user is None and not reading.columns and any(table.known_share(n, known[0]) == 1 for n in others if n < item):
+        raise InputError(Message("{}: a column before the items may hold users. {}, or remove it.", table.name, naming))
+
+
+def _check_one_id_each(table: Table, items: list[str], known: IdMap) -> None:
+    """A field such as "7, 8" or "7 # recalled" would match no item, and so bar none."""
+    for row, text in enumerate(items):
+        marks = set(_BETWEEN_IDS.findall(text))
+        if marks and not any(known.holds_any(mark.encode()) for mark in marks):
+            parts = [*filter(None, _BETWEEN_IDS.split(text))]
+            if parts and (known.find_few(parts, "item") < len(known)).any():
+                raise InputError(f"{table.where(row)}: {text!r:.40} is more than an id. Give each id a row of its own.")
+
+
+def read_items(path: str, reading: Reading, known: Ids) -> list[str] | dict[str, list[str]]:
     """Candidates or exclusions: for everyone, or by user if the header names a column of users."""
     shared, by_user = list[str](), dict[str, list[str]]()
     for table in _filled_tables(path, reading):
         if table.header is None and len(table.columns) > 1 and len(table.columns[0]) == 1:
             table = table._replace(columns=[[column[0] for column in table.columns]], lines=None)
-        if table.header is None and sum(share == 1 for share in _known_shares(table, known[1])) > 1:
-            raise InputError(f"{table.name}: several columns may hold the items. Add a header, or give one id a line.")
         user = _named(table, "user", reading) if len(table.columns) > 1 else None
-        items = table.ids(_item_column(table, reading, known[1], {user}), "item", known[1])
+        item = _item_column(table, reading, known[1], {user})
+        _check_other_columns(table, reading, known, user, item)
+        items = table.ids(item, "item", known[1])
+        _check_one_id_each(table, items, known[1])
         if user is None:
             shared += items
-        for name, item in zip(table.ids(user, "user", known[0]), items, strict=True) if user is not None else ():
-            by_user.setdefault(name, []).append(item)
+            continue
+        if "" in (users := table.ids(user, "user", known[0])):
+            raise InputError(f"{table.where(users.index(''))}: the user id is missing.")
+        for name, listed in zip(users, items, strict=True):
+            by_user.setdefault(name, []).append(listed)
     if shared and by_user:
         raise InputError(f"Only some files of {path} have a column of users.")
     return by_user or list(dict.fromkeys(shared))

@@ -8,16 +8,14 @@ from typing import Any
 import pyarrow as pa
 
 from mfrec.data.hold.ids import as_column
-from mfrec.data.read.lines import is_number
-from mfrec.data.read.roles import ColumnFinder, Need, Roles, names_events
-from mfrec.data.read.times import is_date, looks_like_time
+from mfrec.data.read.numbers import NO, YES, is_number
+from mfrec.data.read.roles import ROLES, ColumnFinder, Need, Roles, names_events
+from mfrec.data.read.times import is_date, is_moment, is_sheet_day, looks_like_time
 from mfrec.errors import InputError, Message
 
 SAMPLE = 5000  # rows
 Column = Sequence[object]
-_ZERO, _ONE = {"0", "0.0", "false"}, {"1", "1.0", "true"}
-# 2001 to 2033 in seconds or a smaller unit since 1970, or 1982 to 2036 in a spreadsheet's days.
-_TIME_AS_NUMBER = re.compile(r"(1\d{9}(\d{3}){0,3}|[34]\d{4})(\.\d+)?")
+_PICKING = re.compile("(?i)click|tap|pick|select|label|target|convert|purchas|bought|watched|liked")
 
 
 def first_values(column: Any) -> list[object]:
@@ -30,27 +28,40 @@ def first_values(column: Any) -> list[object]:
 
 
 def _holds_times(name: str, values: Column) -> bool:
-    """Large numbers may as well be ids, so they count only under a name that speaks of time."""
-    given = [value for value in values[:200] if value not in (None, "")]
+    """Large numbers may as well be ids, so they count only under a name that speaks of time. Most rows need one."""
+    given = [str(value) for value in values[:200] if value not in (None, "")]
     numbers_too = bool(re.search(r"(?i)time|date|(^|_)(ts|at|on)$", name))
-    return bool(given) and all(
-        is_date(str(value)) or (numbers_too and _TIME_AS_NUMBER.fullmatch(str(value))) for value in given
+    return 2 * len(given) > len(values[:200]) and all(
+        is_moment(text) or is_sheet_day(text) if numbers_too else is_date(text) for text in given
     )
 
 
-def _describes_ids(values: Column, columns: Sequence[Column], roles: Roles) -> bool:
+def _describes_ids(values: Column, columns: Sequence[Column], roles: Roles, sides: Sequence[str] = ROLES[:2]) -> bool:
     """Whether it is the same in all rows of each item or of each user, as a date of release or of birth is."""
-    sides = ([*map(str, columns[roles[role]])] for role in ("user", "item") if role in roles)
-    return any(len(ids) > len(set(ids)) == len(set(zip(ids, map(str, values), strict=True))) for ids in sides)
+    ids = ([*map(str, columns[roles[role]])] for role in sides if role in roles)
+    return any(len(own) > len(set(own)) == len(set(zip(own, map(str, values), strict=True))) for own in ids)
 
 
 def _check_no_clicks(header: Sequence[str], roles: Roles, columns: Sequence[Column], n: int, where: str) -> None:
-    values = {str(value).strip().lower() for value in columns[n]} - {"", "none"}
-    if values <= _ZERO | _ONE and values & _ZERO and values & _ONE and not _describes_ids(columns[n], columns, roles):
+    values = {"" if value is None else str(value).strip().lower() for value in columns[n]}
+    unpicked = values - YES
+    # An item that nobody clicked has only zeros, so a column with such a name need not describe the items.
+    sides = ROLES[:1] if _PICKING.search(header[n]) else ROLES[:2]
+    if (
+        values & YES
+        and unpicked
+        and unpicked <= {*NO, "", "-1"}
+        and not _describes_ids(columns[n], columns, roles, sides)
+    ):
         pair = ",".join(f"{role}={header[roles[role]]}" for role in ("user", "item") if role in roles)
+        missing = ",".join(["0", *["-1"] * ("-1" in unpicked), *["empty"] * ("" in unpicked)])
         raise InputError(
-            f"{where}: the column '{header[n]}' has only zeros and ones, so it may say which rows were picked.",
-            Message("To keep only those, give {columns:{}} {missing:0} {goal:lists}.", f"{pair},rating={header[n]}"),
+            f"{where}: the column '{header[n]}' says only yes or no, so it may say which rows were picked.",
+            Message(
+                "To keep only those, give {columns:{}} {missing:{}} {goal:lists}.",
+                f"{pair},rating={header[n]}",
+                missing,
+            ),
             Message("If every row is an event, give {columns:{}}.", pair),
         )
 
@@ -60,13 +71,20 @@ def by_content(
 ) -> Roles:
     """These roles, which come from names, with the only column of dates as the times. `sample` gives the first rows."""
     free = [n for n, name in enumerate(header) if n not in roles.values() and name.strip()]
-    looks_for_times = "timestamp" not in roles and finder.takes_times
+    # A column that is just called "time" may hold durations, so it gives way to one of dates.
+    vague = (
+        "timestamp" in roles
+        and header[roles["timestamp"]].strip().lower() == "time"
+        and "timestamp" not in finder.names
+    )
+    looks_for_times = ("timestamp" not in roles or vague) and finder.takes_times
     unrated = "rating" not in roles and finder.need is not Need.PAIRS and not finder.reading.columns
     if free and not finder.positions and (looks_for_times or unrated) and (columns := sample()):
         free = [n for n in free if n < len(columns)]
         dated = [
             n for n in free if _holds_times(header[n], columns[n]) and not _describes_ids(columns[n], columns, roles)
         ]
+        looks_for_times &= not (vague and _holds_times("time", columns[roles["timestamp"]]))
         roles = roles | ({"timestamp": dated[0]} if looks_for_times and len(dated) == 1 else {})
         for n in free if unrated else ():
             _check_no_clicks(header, roles, columns, n, where)
@@ -87,7 +105,9 @@ def with_bare_times(roles: Roles, rows: list[list[str]], where: str) -> Roles:
         return roles
     columns, fourth = [*zip(*rows, strict=True)], roles["timestamp"]
     later = [n for n in range(fourth, len(columns)) if all(map(looks_like_time, columns[n]))]
-    if len(later) != 1 or later[0] == fourth or any(map(is_number, columns[fourth])):
+    if len(later) != 1 or later[0] == fourth:
+        return roles
+    if any(map(is_number, columns[fourth])) and not all(map(is_moment, columns[later[0]])):
         return roles
     if "rating" not in roles or all(is_number(value) and len(value) < 5 for value in columns[roles["rating"]]):
         return roles | {"timestamp": later[0]}

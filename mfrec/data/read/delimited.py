@@ -82,6 +82,10 @@ def _check_rows(chunk: Chunk, shape: Shape, layout: Layout) -> None:
         raise InputError(f"{chunk.where(line)}: {len(fields)} field(s) where {layout.width} are expected; {cause}.")
 
 
+def without_quotes(names: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(names, r'^=?"([^"]*)"$', r"\1")
+
+
 def clean_ids(column: pa.Array, role: str, escapes: bool = False) -> Coded:
     """Ids without padding, and without the quotes that spreadsheets add to keep them text.
 
@@ -90,7 +94,7 @@ def clean_ids(column: pa.Array, role: str, escapes: bool = False) -> Coded:
     codes, raw = encode(column, role)
     names = pc.utf8_trim_whitespace(raw)
     if b'"' in (text := bytes(raw.buffers()[2] or b"")):
-        names = pc.replace_substring_regex(names, r'^=?"([^"]*)"$', r"\1")
+        names = without_quotes(names)
     bad = to_numpy(pc.binary_length(names), np.int64) == 0
     if b"\n" in text:
         bad |= to_numpy(pc.count_substring(names, "\n"), np.int64) > 0

@@ -1,17 +1,21 @@
 """Ratings that could be read, but that look misread or would make a wrong model."""
 
+import re
+
 import numpy as np
 import pyarrow.compute as pc
 
 from mfrec.data.hold.escapes import first_lookalikes
-from mfrec.data.hold.ids import IdMap, all_match, first_true
+from mfrec.data.hold.ids import IdMap, all_match, first_true, to_numpy
 from mfrec.data.hold.outliers import FEWEST, GAP, MOST_SHARE, find_outliers
 from mfrec.data.hold.store import Origin, Store
+from mfrec.data.read.values import NO_IDS
 from mfrec.errors import InputError, Message, warn
 
 # Values that often stand for "not rated".
 HIGH_CODES = (88, 98, 99, 255, 999, 9999, 65535)
 LOW_CODES = (-1, -9, -99, -999, -9999)
+_NO_ID = f"(?i)^({'|'.join(map(re.escape, NO_IDS))})$"
 
 
 def _first_match(ids: IdMap, hint: bytes, pattern: str) -> str | None:
@@ -35,6 +39,19 @@ def check_spelling(ids: tuple[IdMap, IdMap], source: str) -> None:
             warn(
                 f"The ids {pair[0]!a} and {pair[1]!a} in {source} differ only in spaces or Unicode form. "
                 "An id is its text, so they count as two."
+            )
+
+
+def check_no_guests(ratings: Store, source: str) -> None:
+    """Rows without an id would otherwise count as those of one very active user, or one very popular item."""
+    for role, ids in zip(("user", "item"), ratings.ids, strict=True):
+        found = to_numpy(pc.indices_nonzero(pc.match_substring_regex(ids.names, _NO_ID)), np.int64)
+        counts = ratings.summary.counts[role == "item"] if len(found) and not ratings.origin.real_values else None
+        if counts is not None and (busiest := int(counts.argmax())) in found and counts[busiest] >= FEWEST:
+            word = ids.names[busiest].as_py()
+            raise InputError(
+                f"{counts[busiest]:,} rows of {source} have the {role} {word!r}, which seems to stand for no id.",
+                Message("To drop them, give {missing:{}}. If it is an id, give {missing:none}.", word),
             )
 
 

@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from mfrec.data.hold.ids import IdMap, id_text
 from mfrec.data.read.frames import Frame, is_frame
+from mfrec.data.read.numbers import BLANKS, NO_DATES, loose_numbers
 from mfrec.data.read.roles import find_column, names_id
 from mfrec.data.read.tables import Table, read_tables
-from mfrec.data.read.values import BLANKS, loose_numbers
 from mfrec.errors import InputError, suggest, warn
 from mfrec.runtime.files import Paths, name_of
 
@@ -28,17 +28,21 @@ def _text(value: object) -> str:
     text = "" if value is None else (id_text(value) or str(value)).strip()
     if text[:2] in ('["', "['", "[]") and text.endswith("]"):  # a list as pandas writes it to CSV
         return "|".join(part.strip(" '\"") for part in text[1:-1].split(","))
-    return "" if text.lower() in BLANKS else text
+    return "" if text.lower() in BLANKS + NO_DATES else text
 
 
-def _id_column(names: list[str], role: str, source: str) -> str:
-    """The first, unless another is plainly the id: `userId`, or `id`."""
-    named = [name for name in names if name not in _NO_NAME]
-    if find_column(named[:1], other := "item" if role == "user" else "user") is not None:
-        raise InputError(f"{source} starts with {named[0]!r}, so it describes {other}s, and not {role}s.")
-    of_role = [name for name in named if find_column([name], role) == 0 and find_column([name], "title") is None]
-    plain = (name for name in named if name.lower() in ("id", role) or (name in of_role and names_id(name)))
-    return named[0] if named and named[0] in of_role else next(plain, names[0])
+def id_column(table: Table, role: str, known: IdMap) -> int:
+    """The first, unless another is plainly the id: `userId`, or `id`. Of several such, the one with most known ids."""
+    header = table.header or []
+    named = [n for n, name in enumerate(header) if name not in _NO_NAME] or [0]
+    if find_column([header[named[0]]], other := "item" if role == "user" else "user") is not None:
+        raise InputError(f"{table.name} starts with {header[named[0]]!r}, so it describes {other}s, and not {role}s.")
+    of_role = [n for n in named if find_column([header[n]], role) == 0 and find_column([header[n]], "title") is None]
+    plain = [n for n in named if header[n].lower() in ("id", role) or (n in of_role and names_id(header[n]))]
+    if len(options := sorted({*plain, *of_role[:1] * (named[0] in of_role)})) < 2:
+        return options[0] if options else 0
+    # A column called just "id" may be a row number, so it loses a tie.
+    return max(options, key=lambda n: (table.known_share(n, known), header[n].lower() != "id"))
 
 
 def _ids_and_columns(table: Table, role: str, known: IdMap) -> tuple[list[str], dict[str, list[str]]]:
@@ -53,11 +57,11 @@ def _ids_and_columns(table: Table, role: str, known: IdMap) -> tuple[list[str], 
         raise InputError(f"{name} has two columns called {twice!r}.")
     if all(find_column(header, needed) is not None for needed in ("user", "item", "rating")):
         raise InputError(f"{name} holds ratings. Features are one {role} a row.")
-    ids = table.ids(header.index(id_name := _id_column(header, role, name)), role, known)
+    ids = table.ids(key := id_column(table, role, known), role, known)
     if "" in ids:
         raise InputError(f"{table.where(ids.index(''))}: the {role} id is missing.")
     labelled = zip(header, table.columns, strict=True)
-    return ids, {label: [*map(_text, values)] for label, values in labelled if label not in (id_name, *_NO_NAME)}
+    return ids, {label: [*map(_text, values)] for label, values in labelled if label not in (header[key], *_NO_NAME)}
 
 
 def _merged(texts: list[str], rows_by_id: list[list[int]]) -> list[str]:

@@ -38,7 +38,8 @@ def read_batches(paths: Paths, columns: ColumnFinder, threads: int) -> Iterator[
                     raise InputError(f"{source.name} has {has} rating column, unlike the files before it.")
                 if source.among_others:
                     _check_same_columns(source.name, columns.understood, names)
-                if moment is not None and "timestamp" not in columns.understood and columns.takes_times:
+                columns.times_in_folders = moment is not None and "timestamp" not in columns.understood
+                if columns.times_in_folders and columns.takes_times:
                     batch = batch._replace(columns=replace(batch.columns, time=np.full(len(batch.columns), moment)))
                     columns.found_times = True
                 timed.add(batch.columns.time is not None)
@@ -46,11 +47,7 @@ def read_batches(paths: Paths, columns: ColumnFinder, threads: int) -> Iterator[
                     batch = batch._replace(origin=batch.origin.with_unreadable_times("Not every file has them."))
                 rows += len(batch.columns)
                 expected = batch.expected or int((rows - before) / max(source.share_read(), 1e-9))
-                batch = with_origin(batch._replace(expected=before + expected), columns)
-                partition = " The times are those of the folders." * (
-                    moment is not None and "timestamp" not in columns.understood
-                )
-                yield batch._replace(origin=batch.origin._replace(columns=batch.origin.columns + partition))
+                yield with_origin(batch._replace(expected=before + expected), columns)
 
 
 def _check_same_columns(file: str, ours: dict[str, str], earlier: dict[str, tuple[str, str]]) -> None:

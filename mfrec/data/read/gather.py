@@ -12,7 +12,7 @@ from mfrec.data.hold.record import OPTIONAL, Columns
 from mfrec.data.hold.repeats import BYTES_PER_REPEAT, TimesOf
 from mfrec.data.hold.store import Origin, Repeats
 from mfrec.data.read.batch import Batch, Numbering, joint_origin
-from mfrec.data.read.doubts import check_spelling, check_values
+from mfrec.data.read.doubts import check_no_guests, check_spelling, check_values
 from mfrec.data.read.newest import Times, times_in, times_of_rows
 from mfrec.data.read.roles import Need
 from mfrec.errors import InputError, Message
@@ -75,6 +75,7 @@ def gather(
         keep_unmerged &= not reading.duplicates
         ratings = _resolved(whole, reading, times_of if timed else None, keep_unmerged)
         ratings.unmerged = _as_events(whole, ratings.duplicates) if keep_unmerged and ratings.duplicates else None
+    check_no_guests(ratings, source)
     if rated:
         check_values(ratings, source)
     return ratings

@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 
-from mfrec.data.read.lines import Record, is_number
-from mfrec.data.read.roles import IDS_BY_NAME, ColumnFinder, Need, find_column, is_known_name
+from mfrec.data.read.lines import Record
+from mfrec.data.read.numbers import is_number, is_number_or_blank, number_in
+from mfrec.data.read.roles import IDS_BY_NAME, ROLES, ColumnFinder, Need, find_column, is_known_name
 from mfrec.data.read.text import Chunk
 from mfrec.errors import InputError, Message, warn
 
@@ -41,8 +42,37 @@ def count_titles(rows: list[Record]) -> int:
 def count_table_titles(rows: list[Record]) -> int:
     """In a table that may have one column, titles show only above rows that are wider."""
     hint = bool(rows) and "".join(rows[0].fields).startswith("sep=")  # Excel may name its separator first
-    count = count_titles(rows[hint:])
-    return hint + count * (sum(map(bool, rows[hint + count].fields)) > 1 and count < 10) if len(rows) > hint else hint
+    count, rows = count_titles(rows[hint:]), rows[hint:]
+    filled = [sum(map(bool, row.fields)) for row in rows[count : count + 2]]
+    if len(filled) == 2 and 1 < filled[0] < filled[1] and _names_ids(rows[count + 1]) and not _names_ids(rows[count]):
+        return hint + count + 1  # a row of names for groups of columns
+    return hint + count * (bool(filled) and filled[0] > 1 and count < 10)
+
+
+def _names_ids(row: Record) -> bool:
+    return "id" in map(str.lower, row.fields) or any(find_column(row.fields, role) is not None for role in ROLES[:2])
+
+
+def skip_units(chunk: Chunk, rows: list[Record]) -> list[Record]:
+    """A row under the header that leaves the first column empty, and has only words above columns of numbers."""
+    if len(rows) < 3 or rows[0].fields[0] or len(rows[0].fields) != len(rows[1].fields):
+        return rows
+    if any(
+        unit and (is_number(unit) or not is_number(value))
+        for unit, value in zip(*(row.fields for row in rows[:2]), strict=True)
+    ):
+        return rows
+    warn(f"{chunk.where(rows[0].line)}: skipped a row of units.")
+    return rows[1:]
+
+
+def skip_totals(chunk: Chunk, rows: list[Record]) -> list[Record]:
+    """A spreadsheet's last row may hold sums, with only its label as text."""
+    label, *others = [field for field in rows[-1].fields if field] if len(rows) > 2 else [""]
+    if not re.fullmatch(r"(?i)(grand )?totals?:?|sum:?", label) or not others or not all(map(is_number, others)):
+        return rows
+    warn(f"{chunk.where(rows[-1].line)}: skipped a row of totals.")
+    return rows[:-1]
 
 
 def heads_rows(rows: list[Record], presumed: bool) -> bool:
@@ -125,3 +155,20 @@ def is_other_header(first: list[str], data: list[list[str]], sep: str, columns: 
             raise InputError(doubt, _AS_DATA)
         warn(doubt, "It is read as data.")
     return False
+
+
+def heads_matrix(first: list[str], body: list[list[str]]) -> bool:
+    """Items that are numbers are told from ratings by being distinct and whole, and by exceeding every rating."""
+    if is_known_name(first[0]) or not all(is_number_or_blank(cell) for cell in first[1:]):
+        return True
+    if not all(map(str.isdecimal, first[1:])) or len(set(first[1:])) < len(first) - 1 or not body:
+        return False
+    cells = [cell for row in body for cell in row[1:]]
+    ratings = [abs(number) for number in map(number_in, cells) if number]
+    unlike = not re.search(r"\d", first[0]) and all(re.search(r"\d", row[0]) for row in body)
+    return not first[0] or unlike or max(map(int, first[1:]), default=0) > 2 * max(ratings, default=0)
+
+
+def heads_lists(first: list[str]) -> bool:
+    """Above rows that each have a user and then their items."""
+    return len(first) > 1 and all(map(is_known_name, first[:2]))

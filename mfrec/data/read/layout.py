@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from itertools import islice
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -11,16 +10,16 @@ from mfrec.config import Reading
 from mfrec.data.hold.escapes import first_bare
 from mfrec.data.read import headers
 from mfrec.data.read.content import SAMPLE, by_content, with_bare_times
-from mfrec.data.read.lines import Record, Shape, is_number, normalize, records
+from mfrec.data.read.lines import Record, Shape, normalize, records
 from mfrec.data.read.lookalikes import AS_LIBFM, as_table, heads_a_table, lookalike, on_one_scale
+from mfrec.data.read.numbers import is_number
 from mfrec.data.read.roles import COLUMNS_BY_NAME, ColumnFinder, Need, Roles
+from mfrec.data.read.separators import SAMPLE_ROWS, head_of, sample, separator_of_ratings
 from mfrec.data.read.text import CHUNK, Chunk
 from mfrec.data.read.times import looks_like_time
 from mfrec.errors import InputError, Message, Setting, warn
 
-SEPARATORS = ("::", "\t", ";", "|", ",", " ")  # ties go to the first: the later ones also occur inside fields
 MAX_BARE_COLUMNS = 20
-_SAMPLE_ROWS = 50
 
 
 class Layout(NamedTuple):
@@ -32,53 +31,8 @@ class Layout(NamedTuple):
     lookalike: Message | None = None  # what else the file may be; with this, reading it stops at an error
 
 
-def separators(option: str | None, first_line: str) -> tuple[str, ...]:
-    if option:
-        sep = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}.get(option, option)
-        if set(sep) & set('"\r\n\0') or not sep.isascii():
-            raise InputError(Message("{sep} {!r} cannot separate fields.", option))
-        return (sep,)
-    hint = re.fullmatch(r'"?sep=([ -!#-~\t])"?', first_line)  # Excel's
-    return (hint[1],) if hint else SEPARATORS
-
-
-def head_of(chunk: Chunk) -> str:
-    return "\n".join(chunk.text.split("\n", 20 * _SAMPLE_ROWS)[:-1]) + "\n"
-
-
-def sample(head: str, sep: str) -> list[Record]:
-    text, delimiter = normalize(re.sub(r"(?m)^[#%]+ ", "#", head), sep)
-    return list(islice(records(text, Shape(delimiter)), _SAMPLE_ROWS))
-
-
-def _share_split(rows: list[Record]) -> float:
-    """Of the rows below any titles. Titles cost a little, or a header could pass for one beside tags such as a|b."""
-    titles = headers.count_table_titles(rows)
-    return sum(len(row.fields) > 1 for row in rows[titles:]) / max(len(rows) - titles, 1) - 1e-3 * titles
-
-
-def best_separator(head: str, columns: ColumnFinder | None) -> str:
-    """Without `columns` the table is not one of ratings, and may have a single column, for which this gives a tab."""
-    if columns is None:
-        options = separators(None, head.partition("\n")[0])
-        shares = {sep: _share_split(sample(head, sep)) for sep in options if sep != " " or len(options) == 1}
-        return best if shares[best := max(shares, key=shares.__getitem__)] > 0.8 else "\t"
-    rating_at = columns.positions.get("rating", 2)
-
-    def merit(sep: str) -> tuple[float, ...]:
-        rows = sample(head, sep)
-        header = headers.header_at(rows, columns)
-        data = [row.fields for row in rows[0 if header is None else header + 1 :]] or [["0"] * (rating_at + 2)]
-        split = sum(len(fields) > 1 for fields in data) / len(data)
-        rated = sum(any(map(is_number, fields[rating_at : rating_at + 1])) for fields in data) / len(data)
-        # Spaces also occur in ids, so that they split the rows shows nothing unless a rating comes of it.
-        return header is not None and split >= 0.5, rated if sep == " " else split, rated, split
-
-    return max(separators(columns.reading.sep, head.partition("\n")[0]), key=merit)
-
-
 def find_layout(chunk: Chunk, columns: ColumnFinder) -> Layout:
-    sep = best_separator(head := head_of(chunk), columns)
+    sep = separator_of_ratings(head := head_of(chunk), columns)
     if not (rows := sample(head, sep)):
         raise InputError(f"{chunk.name} holds no ratings.")
     header = headers.header_at(rows, columns)
@@ -157,7 +111,7 @@ def _without_names(chunk: Chunk, sep: str, rows: list[Record], columns: ColumnFi
     unnamed = len(rows) > 1 and headers.is_placeholders(names[indexed:]) and (indexed or not names[0].isdigit())
     unnamed = unnamed and (indexed or any(not re.fullmatch(r"[VXvx]\d+", row.fields[0]) for row in rows[1:]))
     data = [row.fields for row in rows[1:]]
-    lines = len(rows) if len(rows) < _SAMPLE_ROWS else chunk.text.count("\n") - first.line
+    lines = len(rows) if len(rows) < SAMPLE_ROWS else chunk.text.count("\n") - first.line
     if not columns.reading.columns and heads_a_table(names, data) and not (unnamed and len(names) < 6):
         users = f"{lines - 1:,} " if len(chunk.text) < CHUNK else ""
         table = as_table(users, len(names) - 1)

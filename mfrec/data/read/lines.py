@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mfrec.data.hold.ids import to_numpy
+from mfrec.data.read.numbers import is_number
 from mfrec.data.read.text import MAX_LINE, Chunk
 from mfrec.errors import InputError
 
 _STAND_IN = "\x01"
-_NUMBER = re.compile(r"[+\-\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _QUOTED = '"(?:[^"]|"")*"'
 _TAKEN_FOR_TEXT = "a quote is taken for text, as the lines up to the next one look like rows."
 _RUNS_ON = "a quoted field runs on over {} more line(s), and some look like rows. If they are, remove that quote."
@@ -41,10 +41,6 @@ class Shape(NamedTuple):
 
     def fits(self, fields: list[str]) -> bool:
         return len(fields) == self.width and (self.rating is None or is_number(fields[self.rating].strip()))
-
-
-def is_number(field: str) -> bool:
-    return bool(_NUMBER.fullmatch(field.strip('"')))
 
 
 def normalize(text: str, sep: str) -> tuple[str, str]:

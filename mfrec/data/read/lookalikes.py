@@ -2,15 +2,14 @@
 
 import re
 
-from mfrec.data.read.lines import is_number
+from mfrec.data.read.numbers import is_number, is_number_or_blank, number_in
 from mfrec.data.read.roles import find_column, is_known_name
+from mfrec.data.read.times import is_moment
 from mfrec.errors import Message
 
 Rows = list[list[str]]
-BLANKS = ("", "na", "nan", "n/a", "null", "?", "-")  # as the empty cells of a table are written
 AS_LISTS = Message("It looks like a user and then their items on each line: read that with {format:lists}.")
 AS_LIBFM = Message("It looks like libFM lines: read those with {format:libfm}.")
-_MOMENT = re.compile(r"1\d{9}(\d{3})?$|\d{4}-\d\d-\d\d")
 _FEWEST_CELLS = 15  # fewer may look like anything
 
 
@@ -20,10 +19,9 @@ def as_table(users: str, items: int) -> Message:
 
 def _numbers(cells: list[str]) -> list[float] | None:
     """None if a cell is neither a number nor blank."""
-    filled = [cell for cell in cells if cell.lower() not in BLANKS]
-    if not all(map(is_number, filled)):
+    if not all(map(is_number_or_blank, cells)):
         return None
-    return [float(cell.strip('"').replace(",", ".").replace("\u2212", "-")) for cell in filled]
+    return [number for number in map(number_in, cells) if number is not None]
 
 
 def on_one_scale(rows: Rows) -> bool:
@@ -55,7 +53,7 @@ def lookalike(rows: Rows, users: str) -> Message | None:
         labelled = firsts < len(rows) or all(row[1].endswith(":1") for row in rows)
         return AS_LIBFM if labelled else AS_LISTS
     filled = [[cell for cell in row[1:] if cell] for row in rows]
-    if len(rows) > 2 and all(_MOMENT.match(row[0]) for row in rows) and firsts > len(rows) / 2:
+    if len(rows) > 2 and all(is_moment(row[0]) for row in rows) and firsts > len(rows) / 2:
         return Message("Its first column looks like times: give their order, as in {columns:timestamp,user,item}.")
     if len(rows[0]) > 3 and on_one_scale(rows) and firsts < len(rows):
         return as_table(users, len(rows[0]))

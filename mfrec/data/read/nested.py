@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from mfrec.data.read.batch import Batch, parse_batch
 from mfrec.data.read.roles import NEEDS_LISTS, ColumnFinder, Need, Roles, names_events
@@ -16,9 +16,22 @@ class _Object(list[tuple[str, object]]):
     """Its pairs in order. A dict would keep only the last of a key that is given twice."""
 
 
-def _documents(text: str, name: str) -> Iterator[object]:
-    """There is usually one, but there may be one on each line."""
-    decoder = json.JSONDecoder(object_pairs_hook=_Object)
+class _Key(str):
+    """An id that is a key. It turns out to be a mere label if an object below it names that role."""
+
+
+def _documents(text: str, name: str, wanted: Collection[str]) -> Iterator[object]:
+    """There is usually one, but there may be one on each line. A `wanted` name may be a path, as in customer.id."""
+    parents = {part for path in wanted for part in path.split(".")[:-1]}
+
+    def flattened(pairs: list[tuple[str, object]]) -> _Object:
+        found = _Object()
+        for key, value in pairs:
+            lifted = isinstance(value, _Object) and key in parents
+            found += [(f"{key}.{inner}", member) for inner, member in value] if lifted else [(key, value)]  # type: ignore[attr-defined]
+        return found
+
+    decoder = json.JSONDecoder(object_pairs_hook=flattened if parents else _Object)
     place = _NOT_SPACE.search(text)
     while place:
         try:
@@ -65,6 +78,9 @@ def _rows(value: object, row: Row, columns: ColumnFinder) -> Iterator[Row]:
     """Keys that name roles give those. Any other key or value is the next of user, item and rating."""
     order = ("item", "user") if columns.positions.get("item") == 0 else ("user", "item")
     row = {} if _names_both_ids(value, columns) else row  # the keys above it were only row names
+    if isinstance(value, _Object) and any(isinstance(field, _Key) for field in row.values()):
+        named = columns.in_keys([key for key, _ in value], set(), _wraps(value))
+        row = {role: field for role, field in row.items() if role not in named or not isinstance(field, _Key)}
     lacking = [role for role in (*order, "rating", "timestamp") if role not in row]
     if not isinstance(value, list):
         yield row | dict(zip(lacking, [value], strict=False))
@@ -84,7 +100,7 @@ def _rows(value: object, row: Row, columns: ColumnFinder) -> Iterator[Row]:
     elif isinstance(value, _Object):
         for key, member in value:
             if member is not None:  # an empty cell of a table
-                yield from _rows(member, row | {lacking[0]: key}, columns)
+                yield from _rows(member, row | {lacking[0]: _Key(key)}, columns)
     else:
         for member in value:
             if isinstance(member, list) and not isinstance(member, _Object):
@@ -95,11 +111,14 @@ def _rows(value: object, row: Row, columns: ColumnFinder) -> Iterator[Row]:
 
 def read_nested(text: str, name: str, columns: ColumnFinder) -> Batch:
     try:
-        rows = [row for document in _documents(text, name) for row in _rows(_unwrapped(document, columns), {}, columns)]
+        documents = _documents(text, name, columns.names.values())
+        rows = [row for document in documents for row in _rows(_unwrapped(document, columns), {}, columns)]
     except InputError:
         raise
     except (ValueError, TypeError, IndexError, RecursionError):
         raise InputError(f'{name}: expected ratings by user and item, as in {{"ann": {{"Alien": 4}}}}.') from None
+    for lacking in (wanted for role, wanted in columns.names.items() if rows and role not in columns.understood):
+        raise InputError(f"{name} has no key {lacking!r}. Name a key within an object by its path, as in customer.id.")
     present = {role for row in rows for role in row} | {"item"} | (set() if columns.solo else {"user"})
     if rows and "rating" not in present and columns.need is Need.RATINGS:
         raise InputError(f"{name} has items but no ratings.", NEEDS_LISTS)

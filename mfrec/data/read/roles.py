@@ -137,6 +137,7 @@ class ColumnFinder:
         self.event_names: set[str] = set()  # in the first rows of files without ratings, where no setting reads them
         self.understood: dict[str, str] = {}  # the name of each role's column in the latest file
         self.left_out: list[str] = []  # and the names of its other columns
+        self.times_in_folders = False  # whether its times come from a partition such as date=2024-03-01
         self.reading, self.solo, self.required = reading, solo, need.roles[solo:]
         self.need, self.events, self._extras = need, reading.event_weights(), extras
         self._of_pairs = (*ROLES[:2], *["timestamp"] * extras)
@@ -183,7 +184,12 @@ class ColumnFinder:
 
     def description(self) -> str:
         roles = ", ".join(f"{role}={self.understood[role]}" for role in ROLES if role in self.understood)
-        return f"Columns: {roles}." * bool(roles) + f" Left out: {', '.join(self.left_out):.300}." * bool(self.left_out)
+        sentences = {
+            f"Columns: {roles}.": roles,
+            f"Left out: {', '.join(self.left_out):.300}.": self.left_out,
+            "The times are those of the folders.": self.times_in_folders,
+        }
+        return " ".join(sentence for sentence, applies in sentences.items() if applies)
 
     def wanted(self, roles: Roles, times_are_free: bool = False) -> Roles:
         """These roles, without those whose columns would be parsed for nothing."""

@@ -24,6 +24,7 @@ _CONTAINERS = {b"PAR1\x15": "parquet", b"PK\x03\x04": "zip"}
 _NOT_DATA = re.compile(r"(?i)[._].*|(readme|licen[cs]e)(\.\w+)?")  # hidden files, and markers such as _SUCCESS
 _MOVIELENS_SIGNS, _MOVIELENS_RATINGS = re.compile(r"u\.data|movies?\.(csv|dat)"), re.compile(r"u\.data|rating.*")
 _LAKES = {r"(^|/)_delta_log": "a Delta Lake", r"(^|/)\.hoodie": "a Hudi", r"metadata/.*metadata\.json": "an Iceberg"}
+_LAKE_PATTERNS = ("_delta_log", ".hoodie", "metadata/*metadata.json")
 _DAYS = {"date", "dt", "ds", "day"}  # partitions that may be written as 20240301
 
 
@@ -83,6 +84,11 @@ def time_of_partition(path: str) -> float | None:
         raise InputError(f"{path}: the date in the names of its folders is not one such as 2024-01-31.") from None
 
 
+def _in_order(name: str) -> tuple[str, str]:
+    """A key by which 2024/9 comes before 2024/10, since the last row of a repeated pair may win."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
+
+
 def _list_files(paths: Paths) -> list[str]:
     """Folders give their files in name order."""
     files = []
@@ -91,17 +97,18 @@ def _list_files(paths: Paths) -> list[str]:
             found = f"{type(paths).__name__} of " * (path is not paths) + type(path).__name__
             raise InputError(f"Expected Ratings, a data frame or a path, not {found}. See Ratings.from_arrays.")
         if os.path.isdir(path):
-            signs = (entry for pattern in ("[._]*", "metadata/*") for entry in Path(path).glob(pattern))
-            _check_not_a_lake(os.fspath(path), (entry.relative_to(path).as_posix() for entry in signs))
+            for folder in (Path(path), *Path(path).absolute().parents):  # it may be one partition of a table
+                signs = (entry for pattern in _LAKE_PATTERNS for entry in folder.glob(pattern))
+                _check_not_a_lake(os.fspath(folder), (entry.relative_to(folder).as_posix() for entry in signs))
             key, is_partition, _ = Path(path).name.partition("=")
             roles = ("user", "item", "rating", "event")
             if is_partition and any(find_column([key], role) is not None for role in roles):
                 problem = f"{path}: the column '{key}' is in the names of folders, where it is not read."
                 raise InputError(problem, "Save it in the files.")
-            inside = sorted(entry for entry in Path(path).iterdir() if not _NOT_DATA.fullmatch(entry.name))
+            inside = [entry for entry in Path(path).iterdir() if not _NOT_DATA.fullmatch(entry.name)]
             if not inside:
                 raise InputError(f"The folder {path} holds no files.")
-            files += _list_files(_with_ratings([*map(str, inside)]))
+            files += _list_files(_with_ratings(sorted(map(str, inside), key=_in_order)))
         else:
             files.append(os.fspath(path))
     return files
@@ -135,7 +142,7 @@ def _unpacked(
         yield Source(name, stream, form, among_others, (lambda: 1) if form else share_read)
         return
     with zipfile.ZipFile(stream) as archive:
-        members = sorted(member.filename for member in archive.infolist() if not member.is_dir())
+        members = sorted((member.filename for member in archive.infolist() if not member.is_dir()), key=_in_order)
         if members and all(member.endswith(".npy") for member in members):
             stream.seek(0)
             yield Source(name, stream, "npz", among_others, lambda: 1)

@@ -3,22 +3,26 @@
 The containers, the separator and the title rows are found by the same code as for ratings.
 """
 
+import contextlib
 import json
 from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
+import numpy as np
+
 from mfrec.data.hold.escapes import ids_from_text
-from mfrec.data.hold.ids import BadValue, IdMap, as_column, encode, to_arrow
+from mfrec.data.hold.ids import BadValue, IdMap, as_column, encode, id_text, to_arrow
 from mfrec.data.hold.spelling import as_known
 from mfrec.data.read import headers
+from mfrec.data.read.delimited import without_quotes
 from mfrec.data.read.frames import Frame, collected, is_frame, labels_of
-from mfrec.data.read.layout import best_separator, head_of
 from mfrec.data.read.lines import Shape, check_escapes, normalize, records
+from mfrec.data.read.separators import head_of, separator_of_table
 from mfrec.data.read.sources import Source, open_sources, reading_from
 from mfrec.data.read.text import Chunk, check_lengths, read_chunks
 from mfrec.data.read.typed import json_objects
-from mfrec.errors import InputError
+from mfrec.errors import InputError, collecting_warnings
 from mfrec.runtime.files import Paths
 
 
@@ -31,10 +35,18 @@ class Table(NamedTuple):
     def where(self, row: int) -> str:
         return f"{self.name}, line {self.lines[row]}" if self.lines else f"{self.name}, row {row + 1}"
 
+    def known_share(self, column: int, known: IdMap) -> float:
+        """Of the column's first values, the share that are among these ids."""
+        codes, names = encode([id_text(value) or "" for value in self.columns[column][:1000]], "item")
+        with collecting_warnings(), contextlib.suppress(InputError):  # this may not be a column of ids
+            names = as_known(ids_from_text(without_quotes(names), known), known).names if len(known) else names
+        return float(np.mean(known.find(names)[codes] < len(known))) if len(codes) else 0.0
+
     def ids(self, column: int, role: str, known: IdMap) -> list[str]:
         """Those of a column, spelled as `known` has them."""
         try:
             codes, names = encode(self.columns[column], role)
+            names = without_quotes(names) if self.lines else names
         except BadValue as bad:
             raise InputError(f"{self.where(bad.row)}: the {role} id {bad.problem}.") from None
         ids = as_known(IdMap(names) if self.lines is None else ids_from_text(names, known), known)
@@ -42,11 +54,12 @@ class Table(NamedTuple):
 
 
 def _delimited(chunk: Chunk, needs_header: bool) -> Table:
-    text, delimiter = normalize(chunk.text, best_separator(head_of(chunk), None))
+    text, delimiter = normalize(chunk.text, separator_of_table(head_of(chunk)))
     check_escapes(chunk._replace(text=text), delimiter)
     rows = list(records(text, Shape(delimiter)))
-    rows = headers.skip_titles(chunk, rows, headers.count_table_titles(rows))
+    rows = headers.skip_totals(chunk, headers.skip_titles(chunk, rows, headers.count_table_titles(rows)))
     header = rows.pop(0).fields if rows and headers.heads_rows(rows, needs_header) else None
+    rows = headers.skip_units(chunk, rows) if header else rows
     width = len(header) if header else max((len(row.fields) for row in rows), default=0)
     for line, fields in (row for row in rows if needs_header and header and len(row.fields) != width):
         raise InputError(

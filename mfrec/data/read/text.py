@@ -9,7 +9,9 @@ from mfrec.errors import InputError, Message
 
 MAX_LINE = 1 << 20
 CHUNK = 4 << 20
-_ADVICE = Message("Name its encoding with the setting {encoding}, such as latin-1, cp1252 or utf-16.")
+_ADVICE = Message(
+    "Name its encoding with the setting {encoding}, such as latin-1, cp1252 or utf-16. Or save it as UTF-8."
+)
 
 
 class Chunk(NamedTuple):

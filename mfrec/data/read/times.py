@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mfrec.data.hold.ids import BadValue, as_column, encode
-from mfrec.data.read.values import is_text, parse_numbers
+from mfrec.data.read.numbers import is_text, parse_numbers
 from mfrec.errors import Message
 
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
@@ -35,6 +35,16 @@ def is_date(text: str) -> bool:
         and sum(len(part) > 2 for part in parts) in (1, 2)
         and any(len(part) == 4 or part.isalpha() for part in parts)
     )
+
+
+def is_moment(text: str) -> bool:
+    """A date, or a number that lies between 2001 and 2033 as seconds or a smaller unit since 1970."""
+    return bool(re.fullmatch(r"1\d{9}(\d{3}){0,3}(\.\d+)?", text)) or is_date(text)
+
+
+def is_sheet_day(text: str) -> bool:
+    """A number that lies between 1982 and 2036 as a spreadsheet counts days."""
+    return bool(re.fullmatch(r"[34]\d{4}(\.\d+)?", text))
 
 
 def looks_like_time(text: str) -> bool:

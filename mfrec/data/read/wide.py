@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from mfrec.data.read.batch import Batch, parse_batch
 from mfrec.data.read.delimited import clean_ids
-from mfrec.data.read.headers import count_titles, skip_titles
-from mfrec.data.read.layout import head_of, sample, separators
-from mfrec.data.read.lines import Record, Shape, is_number, normalize, records
-from mfrec.data.read.lookalikes import BLANKS
+from mfrec.data.read.headers import count_titles, heads_lists, heads_matrix, skip_titles
+from mfrec.data.read.lines import Record, Shape, normalize, records
+from mfrec.data.read.numbers import BLANKS, is_number, is_number_or_blank
 from mfrec.data.read.roles import NEEDS_LISTS, ColumnFinder, Need, is_known_name
+from mfrec.data.read.separators import head_of, sample, separator_of_wide
 from mfrec.data.read.text import Chunk
 from mfrec.errors import InputError, Message, warn
 
@@ -22,16 +22,7 @@ Entries = Callable[[list[str], str], Iterable[Entry]]  # of one row, given its f
 
 def read_wide(chunks: Iterator[Chunk], form: str, columns: ColumnFinder) -> Iterator[Batch]:
     head = head_of(first := next(chunks))
-
-    def merit(sep: str) -> tuple[float, ...]:
-        rows = [row.fields for row in sample(head, sep)] or [[""]]
-        split = [row for row in rows if len(row) > 1]
-        if form == "table":
-            return sum(all(is_number(cell) or cell.lower() in BLANKS for cell in row[1:]) for row in split), len(split)
-        # In "1 70,90" the comma separates items, and it is the space that ends the user.
-        return (sum(not re.search(r"^\S*\d:?\s+\S*\d", row[0]) for row in split) > len(rows) / 4,)
-
-    sep = " " if form == "libfm" else max(separators(columns.reading.sep, head.partition("\n")[0]), key=merit)
+    sep = separator_of_wide(head, form, columns.reading.sep)
     rows = sample(head, sep)
     if not (rows := skip_titles(first, rows, count_titles(rows))):
         raise InputError(f"{first.name} holds no ratings.")
@@ -69,10 +60,10 @@ def _table(rows: list[Record], columns: ColumnFinder, chunk: Chunk) -> tuple[boo
     header = [""] * short + first  # R writes no corner cell
     while not header[-1] and len(header) > 1 and not any(any(row[len(header) - 1 :]) for row in body):
         header.pop()
-    has_header = _is_table_header(header, body)
+    has_header = heads_matrix(header, body)
     role = (columns.reading.columns or "").partition(",")[0].strip().lower()
     names = [row[0] for row in body + [first] * (not has_header)]
-    numbers = all(is_number(name) or name.lower() in BLANKS for name in names)
+    numbers = all(is_number_or_blank(name) for name in names)
     distinct = all(map(str.isdecimal, names)) and len(set(names)) == len(names)
     in_file_order = [*names[-1:], *names[:-1]]
     rising = distinct and (has_header or sorted(in_file_order, key=int) == in_file_order)
@@ -98,21 +89,9 @@ def _table(rows: list[Record], columns: ColumnFinder, chunk: Chunk) -> tuple[boo
     return has_header, entries
 
 
-def _is_table_header(first: list[str], body: list[list[str]]) -> bool:
-    """Items that are numbers are told from ratings by being distinct and whole, and by exceeding every rating."""
-    if is_known_name(first[0]) or not all(is_number(cell) or cell.lower() in BLANKS for cell in first[1:]):
-        return True
-    if not all(map(str.isdecimal, first[1:])) or len(set(first[1:])) < len(first) - 1 or not body:
-        return False
-    cells = [cell for row in body for cell in row[1:]]
-    ratings = [float(cell.replace(",", ".")) for cell in cells if re.fullmatch(r"\d+([.,]\d+)?", cell)]
-    unlike = not re.search(r"\d", first[0]) and all(re.search(r"\d", row[0]) for row in body)
-    return not first[0] or unlike or max(map(int, first[1:]), default=0) > 2 * max(ratings, default=0)
-
-
 def _lists(rows: list[Record], columns: ColumnFinder, chunk: Chunk) -> tuple[bool, Entries]:
     """A user and then their items, each a field or all in one. Items may come as item:rating."""
-    has_header = is_known_name(rows[0].fields[0]) and any(map(is_known_name, rows[0].fields[1:2]))
+    has_header = heads_lists(rows[0].fields)
     data = [[cell for cell in row.fields if cell] for row in rows[has_header:]]
     packed = " ".join(row[1] for row in data if len(row) == 2) if all(len(row) <= 2 for row in data) else ""
     inner = next((mark for mark in "|;, " if any(mark in "".join(row[1:]) for row in data)), None) if packed else None

@@ -4,7 +4,6 @@ With X the users' items and P = (X'X + penalty I)^-1, item a gives item b the we
 """
 
 import numpy as np
-from scipy import linalg
 
 from mfrec.data.hold.sparse import SparseRows
 from mfrec.runtime.jit import kernel
@@ -41,6 +40,8 @@ def _gram(pairs: SparseRows, chosen: np.ndarray, items: int, threads: int) -> np
 
 
 def ease_table(pairs: SparseRows, items: int, threads: int) -> SparseRows:
+    from scipy import linalg
+
     counts = np.bincount(pairs.indices, minlength=items)
     size = min(int(np.count_nonzero(counts)), MOST_ITEMS, int((WORK * len(pairs.indices)) ** (1 / 3)))
     chosen = np.sort(np.argsort(-counts, kind="stable")[:size]).astype(np.int32)

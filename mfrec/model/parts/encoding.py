@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from mfrec.data.hold.ids import BadValue
+from mfrec.data.read.numbers import loose_numbers
 from mfrec.data.read.times import is_date, parse_times
-from mfrec.data.read.values import loose_numbers
 from mfrec.errors import InputError, warn
 
 if TYPE_CHECKING:
