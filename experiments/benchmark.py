@@ -27,6 +27,7 @@ SYNTHETIC = [
     "verifying",
     "topn",
     "serving",
+    "shop",
     "kernels",
     "disk",
     "cluster",

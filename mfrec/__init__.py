@@ -8,8 +8,9 @@ from mfrec.runtime.interrupts import interruptible
 
 if TYPE_CHECKING:
     from mfrec.data.ratings import Ratings, read_ratings
+    from mfrec.model.arguments import Recommendations
     from mfrec.model.evaluation.metrics import Metrics
-    from mfrec.model.model import Model, Recommendations, load
+    from mfrec.model.model import Model, load
     from mfrec.studies.folds import cross_validate
     from mfrec.training.trainer import Trainer, train
     from mfrec.training.update import update
@@ -24,7 +25,7 @@ _HOMES = {
     "Metrics": "model.evaluation.metrics",
     "Model": "model.model",
     "Ratings": "data.ratings",
-    "Recommendations": "model.model",
+    "Recommendations": "model.arguments",
     "update": "training.update",
     "Trainer": "training.trainer",
     "cross_validate": "studies.folds",

@@ -59,6 +59,7 @@ class Rule:
     high: float = math.inf
     choices: Collection[str] = ()
     converts: tuple[type, ...] = ()  # the types that Python may give in place of text
+    python_type: str = ""  # of such a setting, as source
 
     def check(self, name: str, value: object) -> Any:
         """The value as `kind`. Numbers may come as text, because YAML reads 1e-3 that way."""
@@ -167,7 +168,7 @@ class Config(Settings):
     factors: int = _setting(None, int, "Model", "Factors per user and per item; 0 gives the biases alone. Default: 128.", 0, MAX_FACTORS)
     biases: bool = _setting(True, bool, "Model", "Learn a bias per user and per item.")
     standardize: bool = _setting(True, bool, "Model", "Train on ratings scaled to mean 0 and deviation 1.")
-    rescale: str = _setting(None, str, "Model", Message("With {standardize:False}, train on ratings mapped onto this range, as 1,5. Results stay in your units."), converts=(list, tuple))
+    rescale: str = _setting(None, str, "Model", Message("With {standardize:False}, train on ratings mapped onto this range, as 1,5. Results stay in your units."), converts=(list, tuple), python_type="str | Sequence[float]")
     audience_factors: bool = _setting(None, bool, "Model", "Also learn from who rated each item, not only how. Uses 16 of the factors. Default: on from 32 factors, unless with sgd, softmax or lists.")
     loss: str = _setting(None, str, "Model", " ".join(f"{name} {loss.purpose}." for name, loss in LOSSES.items()) + " Default: by the goal.", choices=LOSSES)
     time: bool = _setting(False, bool, "Model", "Let the biases of ratings move with their timestamps.")
@@ -192,7 +193,7 @@ class Config(Settings):
 
     blend: bool = _setting(None, bool, "Lists", Message("Add what follows what, what goes together and what a user takes again to the factors' score. Default: on, unless with {keep_seen:False}."))
     confidence: float = _setting(None, float, "Lists", Message("How much more an event counts than its absence. Default: found on a slice of the training data, as are the next three, unless {reg} is given."), 1e-3, 1e4)
-    half_life: str = _setting(None, str, "Lists", "The time after which an event counts half, as 12h, 30d or 2w; a bare number is in the timestamps' unit.", converts=(numbers.Real,))
+    half_life: str = _setting(None, str, "Lists", "The time after which an event counts half, as 12h, 30d or 2w; a bare number is in the timestamps' unit.", converts=(numbers.Real,), python_type="str | float")
     recency: float = _setting(None, float, "Lists", "How much a user's recent events count, from 0 to 1.", 0, 1)
     trend: float = _setting(None, float, "Lists", "How much is added to the score of the item that is most popular now.", 0, 1e6)
     damping: bool = _setting(None, bool, "Lists", "Take the logarithm of counts, ratings and weights. Default: on.")
@@ -289,13 +290,13 @@ class Config(Settings):
 class Reading(Settings):
     """How a file of ratings is read."""
 
-    columns: str = _setting(None, str, "Reading", "Roles in file order, as item,user,_,rating,timestamp,weight,event; or header names, as user=who,item=what,rating=stars.", converts=(list, tuple))
+    columns: str = _setting(None, str, "Reading", "Roles in file order, as item,user,_,rating,timestamp,weight,event; or header names, as user=who,item=what,rating=stars.", converts=(list, tuple, Mapping), python_type="Columns")
     sep: str = _setting(None, str, "Reading", "Field separator: a character, '::', 'tab' or 'space'. Default: from the first lines.")
     encoding: str = _setting("utf-8", str, "Reading", "Text encoding, such as latin-1 or utf-16.")
     format: str = _setting("auto", str, "Reading", "auto detects the layout. table, lists, nested and libfm must be named.", choices="auto text jsonl parquet npz mtx netflix yahoo table lists nested libfm")
     duplicates: str = _setting(None, str, "Reading", "What a repeated user and item keeps. Default: for lists, each repeat is an event; for ratings, the newest stays, or without timestamps the last.", choices="last first latest mean sum count error")
-    weights: str = _setting(None, str, "Reading", "The weight of each name in the column of events, as view=1,cart=3,buy=10.", converts=(Mapping,))
-    missing: str = _setting(None, str, "Reading", "Drop the ratings that have one of these values, as -1 or 99,NA. A word also drops empty fields. none says that a value such as 99 is a real rating.", converts=(numbers.Real, list, tuple))
+    weights: str = _setting(None, str, "Reading", "The weight of each name in the column of events, as view=1,buy=10,return=-10. A negative weight counts against the item.", converts=(Mapping,), python_type="str | Mapping[str, float]")
+    missing: str = _setting(None, str, "Reading", "Drop the ratings that have one of these values, as -1 or 99,NA. A word also drops empty fields. none says that a value such as 99 is a real rating.", converts=(numbers.Real, list, tuple), python_type="str | float | Sequence[str | float]")
     time_format: str = _setting(None, str, "Reading", "How dates are written, in strptime's codes, as '%d/%m/%Y'. Default: any way that can mean only one thing.")
 
     def _check_together(self) -> None:
@@ -312,13 +313,23 @@ class Reading(Settings):
     def missing_values(self) -> list[str]:
         return [value.strip() for value in self.missing.split(",")] if self.missing else []
 
+    @property
+    def named_columns(self) -> dict[str, str]:
+        """The header name that `columns` gives each role."""
+        pairs = (word.partition("=") for word in (self.columns or "").split(","))
+        return {role.strip().lower(): name.strip() for role, _, name in pairs if name}
+
+    @property
+    def has_negative_weights(self) -> bool:
+        return any(weight < 0 for weight in self.event_weights().values())
+
     def event_weights(self) -> dict[str, float]:
         """`weights`, with the names in lower case."""
         pairs = [entry.rpartition("=") for entry in self.weights.split(",")] if self.weights else []
         names = [name.strip().lower() for name, _, _ in pairs]
         if not all(names) or len(set(names)) < len(names):
             raise InputError(Message("{weights} must name each event once, as in view=1,cart=3,buy=10; not {!r:.60}.", self.weights))
-        weight = Rule(float, "", "", 0, MAX_WEIGHT)
+        weight = Rule(float, "", "", -MAX_WEIGHT, MAX_WEIGHT)
         return {name: weight.check(f"The weight of {name!r}", pair[2]) for name, pair in zip(names, pairs, strict=True)}
 
 
@@ -332,12 +343,12 @@ class Run(Settings):
     validation: Any = _setting(None, object, "Data", "Ratings that may steer the choice of epoch or settings. Default: a slice of the training ratings, where one is needed.")
     item_features: Any = _setting(None, object, "Features", "A table of items: their id, and then categories, lists such as Comedy|Drama, and numbers.")
     user_features: Any = _setting(None, object, "Features", "Such a table of users.")
-    item_columns: str = _setting(None, str, "Features", Message("The columns of {item_features} to use, as genres,year. Default: all but free text."), converts=(list, tuple))
-    user_columns: str = _setting(None, str, "Features", Message("The columns of {user_features} to use."), converts=(list, tuple))
+    item_columns: str = _setting(None, str, "Features", Message("The columns of {item_features} to use, as genres,year. Default: all."), converts=(list, tuple), python_type="str | Sequence[str]")
+    user_columns: str = _setting(None, str, "Features", Message("The columns of {user_features} to use."), converts=(list, tuple), python_type="str | Sequence[str]")
     top: int = _setting(None, int, "Data", Message("Also measure lists of N items, beside popularity, and let their NDCG steer {patience} and tune. Default: 10, for a model that predicts no ratings."), 1, 2**31 - 1)
     relevant: float = _setting(None, float, "Data", "In measuring lists, count only held-out ratings of at least this. Default: all count.", -math.inf)
     include_seen: bool = _setting(False, bool, "Data", "In measuring lists, let them hold items that the user has had, as for groceries.")
-    checkpoint: str = _setting(None, str, "Data", "Save the whole training state to this file after each epoch.")
+    checkpoint: str = _setting(None, str, "Data", "Save the whole training state to this file after each epoch.", python_type="str | PathLike[str]")
     resume: bool = _setting(False, bool, "Data", "Go on from the checkpoint, if it exists.")
 
     def _check_together(self) -> None:
@@ -379,9 +390,10 @@ class Ranking(Settings):
     """What a list of items may hold."""
 
     top: int = _setting(10, int, "Lists", "Items in each list.", 1, 2**31 - 1)
-    min_ratings: int | None = _setting(0, int, "Lists", "List only items with this many training ratings or more.", 0, 2**53)
+    min_ratings: int | None = _setting(None, int, "Lists", "List only those with this many training ratings or more.", 0, 2**53)
     include_seen: bool = _setting(False, bool, "Lists", "Also list items that the user has rated.")
     only_seen: bool = _setting(False, bool, "Lists", "List only items that the user has had, as for 'buy again'.")
+    per_category: int | None = _setting(None, int, "Lists", "List at most this many items of each category in the catalogue.", 1, 2**31 - 1)
 
     @property
     def with_seen(self) -> bool:

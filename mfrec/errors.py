@@ -149,11 +149,14 @@ def warn(*message: Text) -> None:
     remark(*message)
 
 
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word, list(known), n=1)), None)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or else all of them."""
     known = list(known)
-    nearest = difflib.get_close_matches(word, known, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Known: {', '.join(known)}."
+    return f"Did you mean '{meant}'?" if (meant := nearest(word, known)) else f"Known: {', '.join(known)}."
 
 
 def how_to_install(extra: str) -> str:

@@ -90,7 +90,7 @@ class MatrixFactorization(RegressorMixin, _Parameters, BaseEstimator):
 
     def predict(self, X: Data) -> np.ndarray:
         check_is_fitted(self)
-        return self.model_.predict(*self._ids(X, False)).astype(np.float64)
+        return np.asarray(self.model_.predict(*self._ids(X, False)), np.float64)
 
     def score(self, X: Data, y: Data = None, sample_weight: Data = None) -> float:
         """R squared. For a model of likes it is the AUC, and for one that predicts no ratings the NDCG of ten items."""

@@ -3,6 +3,7 @@ import gc
 import importlib.util
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from mfrec.cli import run
 from mfrec.data.synthetic import synthesize
 from mfrec.errors import speaking_flags
 from tests.backends import interpreter
-from tests.helpers import Result
+from tests.helpers import SHOP, Result
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -62,6 +63,14 @@ def small():
 @pytest.fixture(scope="session")
 def model(sample):
     return mfrec.train(sample[0], factors=16, epochs=10, reg=0.02)
+
+
+@pytest.fixture(scope="session")
+def shop():
+    """A blended model of the manual's shop, in which the products whose ids start with e- have never sold."""
+    features = {"item_features": SHOP / "products.csv", "user_features": SHOP / "customers.csv"}
+    with warnings.catch_warnings(action="ignore"):
+        return mfrec.train(SHOP / "events.csv", weights="buy=1,return=-1", factors=16, reg=1.7, **features)
 
 
 @pytest.fixture(scope="session")

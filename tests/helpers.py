@@ -24,6 +24,7 @@ from mfrec.objectives.scale import Scale
 from mfrec.runtime.yamlfile import read_yaml
 
 ROOT = Path(__file__).parent.parent
+SHOP = ROOT / "data/shop"
 MFREC = [sys.executable, "-m", "mfrec"]
 PAPER = read_yaml(ROOT / "configs/mascot.yaml")
 ONE_CLUSTER = pytest.mark.xdist_group("ray")  # such tests run in one process, and so share its Ray cluster

@@ -126,8 +126,9 @@ def route_lines():
     description = make_app(holder=None).openapi()
 
     def properties(message):
-        reference = message["content"]["application/json"]["schema"]["$ref"]
-        return description["components"]["schemas"][reference.rpartition("/")[2]]["properties"]
+        schema = message["content"].get("application/json", {}).get("schema", {})
+        names = (own["$ref"].rpartition("/")[2] for own in schema.get("anyOf", [schema]) if own)
+        return {key for name in names for key in description["components"]["schemas"][name]["properties"]}
 
     for path, methods in description["paths"].items():
         for method, route in methods.items():

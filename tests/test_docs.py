@@ -1,31 +1,53 @@
 """The manual's `sh` and `python` examples run as written. `bash` ones need a fresh machine, a GPU or a cluster."""
 
+import contextlib
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import mfrec
 from tests import support_table
-from tests.helpers import ONE_CLUSTER, ROOT, spawn
+from tests.helpers import ONE_CLUSTER, ROOT, SHOP, spawn
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def run_shell(block, cli):
-    if "--backend ray" in block:
-        pytest.importorskip("ray")
-    for part in filter(str.strip, re.split(r"(?m)^(mfrec .*)\n", block)):
-        if part == "mfrec fetch ml-latest-small":  # tests download nothing
-            Path("data/ml-latest-small").mkdir()
-            shutil.copy("data/sample.csv", "data/ml-latest-small/ratings.csv")
-            shutil.copy("data/sample-titles.csv", "data/ml-latest-small/movies.csv")
-        elif part.startswith("mfrec "):
-            cli(*shlex.split(part)[1:])
-        else:
-            assert spawn("sh", "-ec", part).returncode == 0
+class Shell:
+    """Runs plain commands of mfrec in this process, which is quicker. A server gets a free port in place of 8000."""
+
+    def __init__(self, cli, stack):
+        self._cli, self._stack, self._port = cli, stack, 8000
+        self._env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+    def run(self, block):
+        if "--backend ray" in block:
+            pytest.importorskip("ray")
+        for part in filter(str.strip, re.split(r"(?m)^((?:mfrec|curl) .*)\n", block.replace("\\\n", ""))):
+            if part == "mfrec fetch ml-latest-small":  # tests download nothing
+                Path("data/ml-latest-small").mkdir()
+                shutil.copy("data/sample.csv", "data/ml-latest-small/ratings.csv")
+                shutil.copy("data/sample-titles.csv", "data/ml-latest-small/movies.csv")
+            elif part.startswith("mfrec serve"):
+                self._serve(part.removesuffix("&"))
+            elif part.startswith("mfrec ") and "&&" not in part:
+                self._cli(*shlex.split(part)[1:])
+            else:
+                part = part.replace("curl", "curl --noproxy '*' --fail").replace(":8000", f":{self._port}")
+                assert (done := spawn("sh", "-ec", part, env=self._env)).returncode == 0, done.stderr
+
+    def _serve(self, command):
+        if not shutil.which("curl"):
+            pytest.skip("the examples of the server need curl")
+        options = {"env": self._env, "stderr": subprocess.PIPE, "text": True}
+        process = self._stack.enter_context(subprocess.Popen(["sh", "-c", f"exec {command} --port=0"], **options))
+        self._stack.callback(process.terminate)
+        self._port = next(found[1] for line in process.stderr if (found := re.search(r"127\.0\.0\.1:(\d+)", line)))
 
 
 @pytest.mark.parametrize(
@@ -37,13 +59,19 @@ def run_shell(block, cli):
     ],
 )
 def test_examples(page, cli):
-    shutil.copytree(ROOT / "configs", "configs")
-    Path("data").mkdir()
+    for folder in ("configs", "data/shop"):
+        shutil.copytree(ROOT / folder, folder)
     for sample in ROOT.glob("data/sample*"):
         shutil.copy(sample, "data")
-    names = {}
-    for language, block in re.findall(r"(?s)```(sh|python)\n(.*?)```", page.read_text()):
-        exec(block, names) if language == "python" else run_shell(block, cli)
+    with contextlib.ExitStack() as stack:
+        names, shell = {}, Shell(cli, stack)
+        for language, block in re.findall(r"(?s)```(sh|python)\n(.*?)```", page.read_text()):
+            exec(block, names) if language == "python" else shell.run(block)
+
+
+def test_the_nightly_check_stops_a_worse_model(shop, cli):
+    shop.save("served"), mfrec.train(SHOP / "yesterday.csv", weights="buy=1,return=-1", blend=False).save("worse")
+    cli("evaluate", "worse", SHOP / "today.csv", "--include-seen", "--against=served", status=3)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

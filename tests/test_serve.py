@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 import mfrec
 from mfrec.serve import guards, running
-from mfrec.serve.holder import Holder
+from mfrec.serve.holder import Files, Holder
 from mfrec.serve.messages import Recommend
 from tests.helpers import MFREC, handmade
 
@@ -54,7 +54,7 @@ def test_the_routes(server):
     assert items(client.get("/similar?item=i0&top=1")) == items(client.post("/similar", json={"item": "i0", "top": 1}))
     both = client.post("/predict", json={"users": ["u0", "u1"], "items": ["i1", "i1"]}).json()["predictions"]
     assert both[0] - both[1] == 4 and client.get("/predict?user=u0&item=i1").json()["predictions"] == both[:1]
-    assert set(client.get("/openapi.json").json()["paths"]) == {"/recommend", "/similar", "/predict", "/health"}
+    assert set(client.get("/openapi.json").json()["paths"]) >= {"/recommend", "/similar", "/predict", "/health"}
     assert client.get("/docs").status_code == 200
 
 
@@ -164,7 +164,7 @@ def serving_here(path, host, monkeypatch):
     """On a thread of this process, so that a test can shorten the server's limits. Yields its port."""
     servers, told, start = [], queue.Queue(), uvicorn.Server.run
     monkeypatch.setattr(uvicorn.Server, "run", lambda self, sockets: servers.append(self) or start(self, sockets))
-    (thread := threading.Thread(target=running.run, args=(str(path), host, 0, told.put))).start()
+    (thread := threading.Thread(target=running.run, args=(Files(str(path)), host, 0, told.put))).start()
     try:
         yield int(re.search(r":(\d+)\. ", told.get(timeout=60))[1])
     finally:
@@ -200,11 +200,11 @@ def test_a_new_model_needs_no_temporary_folder_and_a_passing_failure_passes(tmp_
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
     model_number(0).save(path := tmp_path / "m")
-    holder = Holder(str(path), print)
+    (watch,) = (holder := Holder(Files(str(path)), print)).watches
     model_number(1).save(path)
     with monkeypatch.context() as patch:
-        patch.setattr(mfrec, "load", out_of_memory, raising=False), holder.check()
+        patch.setattr(mfrec, "load", out_of_memory, raising=False), watch.check()
     assert (holder.problem, holder.current.model.mean) == ("Out of memory.", 0)
-    holder._next_try = 0
-    holder.check()
+    watch._next_try = 0
+    watch.check()
     assert (holder.problem, holder.current.model.mean) == (None, 1)

@@ -1,6 +1,7 @@
 """Items that have features and no training ratings: their RMSE beside cmfrec's, and lists of them beside LightFM's.
 
-The peers get the matrix that mfrec makes of the features, and the best of a small grid on the test file.
+The peers get the matrix that mfrec makes of the features, with its words or without, and the best of a small grid on
+the test file. On groceries the peer is each user's mean TF-IDF vector.
 """
 
 import itertools
@@ -25,16 +26,17 @@ TOP = 20
 class Split:
     """With dense indices. Items are numbered by the table of features, and test users without training are left out."""
 
-    def __init__(self, folder, name):
-        self.path = Path(folder, name, FILES[name])
-        self.train, test = (pd.read_csv(Path(folder, "cold", name, f"{part}.csv")) for part in ("train", "test"))
+    def __init__(self, path, train, test):
+        self.path, self.train = path, train
         self.test = test[test.user.isin(self.train.user)]
         features = read_features(self.path, "item", None, "utf-8", IdMap.empty())
         self.users, self.items = pd.Index(self.train.user.unique()), pd.Index(features.ids.texts.astype(int))
         self.pairs, self.tested = (
             (self.users.get_indexer(own.user), self.items.get_indexer(own.item)) for own in (self.train, self.test)
         )
-        self.features = encoded(fit_encoding(features, np.unique(self.pairs[1]), False), features)
+        columns = fit_encoding(features, np.unique(self.pairs[1]), False)
+        self.with_words = encoded(columns, features)
+        self.features = encoded([column for column in columns if column.kind != "text"], features)
         self.new = np.unique(self.tested[1])
 
     def matrix(self, values):
@@ -44,10 +46,34 @@ class Split:
         """Of lists of the new items alone, by score(users, items)."""
         users = np.unique(self.tested[0])
         scores = score(np.repeat(users, len(self.new)), np.tile(self.new, len(users))).reshape(len(users), -1)
-        hits = sparse.csr_matrix((np.ones(len(self.test)), self.tested))[users][:, self.new].toarray()
+        hits = sparse.csr_matrix((np.ones(len(self.test)), self.tested))[users][:, self.new].toarray() > 0
         discounts = 1 / np.log2(np.arange(TOP) + 2)
         found = np.take_along_axis(hits, np.argsort(-scores, 1)[:, :TOP], 1) @ discounts
         return np.mean(found / np.cumsum(discounts)[hits.sum(1).clip(max=TOP).astype(int) - 1])
+
+    def ndcg_of(self, model):
+        return self.ndcg(lambda users, items: model.predict(self.users[users], self.items[items]))
+
+
+def groceries(folder):
+    """With the products' columns as they are, and with all of them as one text."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
+    events, items = (pd.read_csv(Path(folder, "boards/groceries", f"{part}.csv")) for part in ("train", "items"))
+    events = events[events.item.isin(items.item)]
+    withheld = events.item.isin(np.random.default_rng(0).permutation(np.sort(events.item.unique()))[::10])
+    split = Split(items, events[~withheld], events[withheld])
+    texts = items.iloc[:, 1:].fillna("").astype(str).agg(" ".join, axis=1)
+    vectors, counts = (
+        TfidfVectorizer(dtype=np.float32).fit_transform(texts),
+        split.matrix(np.ones(len(split.train))).tocsr(),
+    )
+    scores = [(own @ vectors @ vectors[split.new].T).toarray() for own in (counts, counts.sign())]
+    peer = max(split.ndcg(lambda users, new, own=own: own[users, split.new.searchsorted(new)]) for own in scores)
+    chance = split.ndcg(lambda users, _: np.random.default_rng(0).random(len(users)))
+    for name, given in (("groceries", items), ("groceries, as one text", items[["item"]].assign(text=texts))):
+        ours = split.ndcg_of(mfrec.train(split.train, item_features=given, threads=THREADS))
+        yield [name, f"{chance:.4f}", f"{ours:.4f}", f"{peer:.4f}, TF-IDF"]
 
 
 def cmfrec_rmse(split, penalty, weight):
@@ -58,10 +84,11 @@ def cmfrec_rmse(split, penalty, weight):
     return rmse(model.predict(*split.tested).clip(*split.train.rating.agg(["min", "max"])) - split.test.rating)
 
 
-def lightfm_ndcg(split, with_ids, epochs):
+def lightfm_ndcg(split, with_words, with_ids, epochs):
     import lightfm
 
-    features = sparse.hstack([split.features, *[sparse.identity(len(split.items))] * with_ids], "csr", np.float32)
+    given = split.with_words if with_words else split.features
+    features = sparse.hstack([given, *[sparse.identity(len(split.items))] * with_ids], "csr", np.float32)
     rated = np.unique(split.pairs[1])  # new items must not be drawn as negatives
     model = lightfm.LightFM(64, loss="warp", item_alpha=1e-5, user_alpha=1e-5, random_state=0)
     events = split.matrix(np.ones(len(split.train))).tocsc()[:, rated].tocoo()
@@ -73,7 +100,8 @@ def run(folder):
     errors, lists = [], []
     warnings.simplefilter("ignore")
     for name in FILES:
-        split = Split(folder, name)
+        parts = (pd.read_csv(Path(folder, "cold", name, f"{part}.csv")) for part in ("train", "test"))
+        split = Split(Path(folder, name, FILES[name]), *parts)
 
         def trained(split=split, **settings):
             return mfrec.train(split.train, threads=THREADS, **settings)
@@ -87,12 +115,15 @@ def run(folder):
         model = trained(goal="lists", item_features=split.path)
         figures = (
             split.ndcg(lambda users, _: np.random.default_rng(0).random(len(users))),
-            split.ndcg(lambda u, i, split=split, model=model: model.predict(split.users[u], split.items[i])),
-            max(lightfm_ndcg(split, *own) for own in itertools.product((False, True), (10, 30))),
+            split.ndcg_of(model),
+            max(lightfm_ndcg(split, *own) for own in itertools.product((False, True), (False, True), (10, 30))),
         )
-        lists.append([name, *(f"{own:.4f}" for own in figures)])
+        lists.append([name, *(f"{own:.4f}" for own in figures[:2]), f"{figures[2]:.4f}, LightFM"])
     yield (
         "cold-ratings",
         table(["RMSE of new items", "No features", "`--item-features`", "With gibbs", "cmfrec"], errors),
     )
-    yield "cold-lists", table(["NDCG@20 among new items", "At random", "`--goal lists`", "LightFM"], lists)
+    yield (
+        "cold-lists",
+        table(["NDCG@20 among new items", "At random", "`--goal lists`", "Peer"], [*lists, *groceries(folder)]),
+    )

@@ -5,7 +5,9 @@ With G = Q'Q, a row p therefore solves
 
     (G + sum of w * q q' + penalty * I) p = sum of w * q
 
-over its events. Both tables are first rotated so that G is diagonal, which changes no score. Multiplying by G then
+over its events. An event with a negative weight pulls its score toward -1, so it has |w| on the left.
+
+Both tables are first rotated so that G is diagonal, which changes no score. Multiplying by G then
 costs k and not k^2, and G is also a good preconditioner, so that two steps of conjugate gradients are enough.
 """
 

@@ -15,16 +15,17 @@ from mfrec.cli.output import note
 from mfrec.errors import InputError, MfrecError, speaking_flags
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+_TAKE_IDS = (lists.recommend, lists.similar, lists.audience)  # an id may start with a dash
 
 
 def _add_commands(panel: str, *commands: Command) -> None:
     for command in commands:
-        context = {"ignore_unknown_options": command in (lists.recommend, lists.similar)}  # an id may start with a dash
+        context = {"ignore_unknown_options": command in _TAKE_IDS}
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel, context_settings=context)(command)
 
 
 _add_commands("Train", training.train, models.update, studies.tune, studies.experiment, training.warm)
-_add_commands("Use a model", models.evaluate, models.predict, lists.recommend, lists.similar)
+_add_commands("Use a model", models.evaluate, models.predict, *_TAKE_IDS)
 _add_commands("Use a model", models.serve, models.export, models.import_)
 _add_commands("Data", data.inspect, data.split, data.prepare, data.fetch, data.synth)
 

@@ -1,4 +1,4 @@
-"""Commands that list items."""
+"""Commands that list items or users."""
 
 from collections.abc import Container
 from typing import TYPE_CHECKING, Annotated
@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import mfrec
-from mfrec.cli.options import Flag, ModelPath, Scoring, TableOut, option, with_flags
+from mfrec.cli.options import CatalogueFile, Flag, ModelPath, Scoring, TableOut, load_on, option, with_flags
 from mfrec.cli.output import check_out, note, print_rows
 from mfrec.config import Config, Ranking, Reading, sort_settings
-from mfrec.errors import InputError
+from mfrec.errors import InputError, nearest
 from mfrec.objectives.losses import LOSSES
 from mfrec.runtime import outputs
 
@@ -17,19 +17,20 @@ if TYPE_CHECKING:
     from mfrec.model.tables import Listing
 
 Titles = Annotated[str | None, option("FILE", "Item ids and their titles, to show beside the ids.")]
-Candidates = Annotated[
-    str | None, option("FILE", "List only these items: one id a line, or a table of users and items.")
-]
-Exclude = Annotated[str | None, option("FILE", "Never list these items: one id a line, or a table of users and items.")]
+Candidates = Annotated[str | None, option("FILE", "List only these: one id a line, or a table.")]
+Exclude = Annotated[str | None, option("FILE", "Never list these: one id a line, or a table.")]
+MoreIds = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="ID")]
 
 
 @with_flags(Ranking, Reading)
 def recommend(
+    context: typer.Context,
     model: ModelPath,
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="ID")] = None,
+    more: MoreIds = None,
     user: Annotated[list[str] | None, option("ID...", "Recommend for these users, separated by spaces.")] = None,
     everyone: Annotated[bool, option(None, "Recommend for every user of the model.", "--all")] = False,
     ratings: Annotated[str | None, option("FILE", "Recommend for new users, from their ratings.")] = None,
+    catalogue: CatalogueFile = None,
     titles: Titles = None,
     candidates: Candidates = None,
     exclude: Exclude = None,
@@ -43,33 +44,39 @@ def recommend(
     from mfrec.model.model import weights_of
     from mfrec.model.tables import recommendation_tables, unknown_users
 
-    _further_ids([model, *(() if user else more or ())], (), "--user")
+    _check_flags(context, [model, *(() if user else more or ())])
     if bool(user) + everyone + bool(ratings) != 1 or (more and not user):
         raise InputError("Say for whom, with exactly one of --user ID..., --all and --ratings FILE.")
     options, reading = sort_settings(settings, Ranking, Reading)
-    check_out(out, outputs.TABLE, model, ratings, titles, candidates, exclude)
-    loaded = mfrec.load(model, backend=backend)
+    check_out(out, outputs.TABLE, model, ratings, titles, candidates, exclude, catalogue)
+    loaded = load_on(model, backend)
     names = weights_of(loaded).users.ids.names
     if ratings:
         store = admitted(ratings, reading, weights_of(loaded), Config.from_dict(loaded.config), solo=True)
         loaded, names = loaded.fold_in(mfrec.Ratings(store)), store.ids[0].names
     elif user:
-        names = encode([*user, *_further_ids(more, loaded.user_ids, "--user")], "user").names
+        _check_flags(context, more, loaded.user_ids, "--user")
+        names = encode([*user, *(more or ())], "user").names
     if (cold := unknown_users(loaded, names)).any():
         example = names[int(cold.argmax())].as_py()
         note(f"{cold.sum():,} unknown user(s), such as {example!r}, get popular items; the column 'cold' marks them.")
     if (loss := LOSSES[loaded.config["loss"]]).predicts_ratings:
         order = "the log odds of a like" if loss.log_odds else "predicted rating"
         note(f"These items are in order of {order}. For what people would pick, train with --goal lists.")
-    listing = _listing(loaded, options, reading, candidates, exclude, titles)
+    listing = _of_items(loaded, options, reading, (candidates, exclude), catalogue, titles)
     print_rows(recommendation_tables(loaded, names, listing), out)
 
 
-@with_flags(Ranking, Reading, only=["top", "min_ratings", "encoding", "columns"])
+@with_flags(Ranking, Reading, only=["top", "min_ratings", "per_category", "encoding", "columns"])
 def similar(
+    context: typer.Context,
     model: ModelPath,
-    item: Annotated[list[str], option("ID...", "Find items like these.")],
-    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="ID")] = None,
+    more: MoreIds = None,
+    item: Annotated[list[str] | None, option("ID...", "List items like these.")] = None,
+    every: Annotated[bool, option(None, "Make a list for every item of the model.", "--all")] = False,
+    user: Annotated[list[str] | None, option("ID...", "List users like these.")] = None,
+    together: Annotated[bool, option(None, "List what is bought in one basket with the item.", "--together")] = False,
+    catalogue: CatalogueFile = None,
     titles: Titles = None,
     candidates: Candidates = None,
     exclude: Exclude = None,
@@ -77,43 +84,93 @@ def similar(
     backend: Scoring = "cpu",
     **settings: Flag,
 ) -> None:
-    """List the items nearest to an item, by the cosine of their factors."""
-    from mfrec.model.tables import similarity_tables
+    """List the items nearest to an item, or the users nearest to a user."""
+    from mfrec.model.tables import related_tables
 
+    _check_flags(context, [model, *(() if user or item else more or ())])
+    if bool(item) + every + bool(user) != 1 or (more and every):
+        raise InputError("Say for what, with exactly one of --item ID..., --all and --user ID....")
+    if user and (together or catalogue or titles):
+        raise InputError("--together, --catalogue and --titles are for lists of items, and --user lists users.")
     options, reading = sort_settings(settings, Ranking, Reading)
-    check_out(out, outputs.TABLE, model, titles, candidates, exclude)
-    loaded = mfrec.load(model, backend=backend)
-    listing = _listing(loaded, options, reading, candidates, exclude, titles)
-    print_rows(similarity_tables(loaded, [*item, *_further_ids(more, loaded.item_ids, "--item")], listing), out)
+    check_out(out, outputs.TABLE, model, titles, candidates, exclude, catalogue)
+    loaded = load_on(model, backend)
+    _check_flags(context, more, loaded.user_ids if user else loaded.item_ids, "--user" if user else "--item")
+    asked = None if every else [*(user or item or ()), *(more or ())]
+    if user:
+        tables = related_tables(loaded, "like users", asked, _of_users(loaded, options, reading, (candidates, exclude)))
+    else:
+        listing = _of_items(loaded, options, reading, (candidates, exclude), catalogue, titles)
+        tables = related_tables(loaded, "together" if together else "similar", asked, listing)
+    print_rows(tables, out)
 
 
-def _further_ids(arguments: list[str] | None, known: Container[str], flag: str) -> list[str]:
+@with_flags(Ranking, Reading, only=["top", "min_ratings", "encoding", "columns"])
+def audience(
+    context: typer.Context,
+    model: ModelPath,
+    item: Annotated[list[str], option("ID...", "List the users for these items.")],
+    more: MoreIds = None,
+    include_seen: Annotated[bool, option(None, "Also list users who have had the item.", "--include-seen")] = False,
+    candidates: Candidates = None,
+    exclude: Exclude = None,
+    out: TableOut = None,
+    **settings: Flag,
+) -> None:
+    """List the best users for an item, without those who have had it."""
+    from mfrec.model.tables import related_tables
+
+    _check_flags(context, [model])
+    options, reading = sort_settings(settings | {"include_seen": include_seen}, Ranking, Reading)
+    check_out(out, outputs.TABLE, model, candidates, exclude)
+    _check_flags(context, more, (loaded := mfrec.load(model)).item_ids, "--item")
+    listing = _of_users(loaded, options, reading, (candidates, exclude))
+    print_rows(related_tables(loaded, "audience", [*item, *(more or ())], listing), out)
+
+
+def _check_flags(context: typer.Context, words: list[str] | None, ids: Container[str] = (), flag: str = "") -> None:
     """Ids may start with a dash, so these commands get unknown options as arguments. Only a known id is not a typo."""
-    for text in arguments or ():
-        if text.startswith("-") and not text[1:].isdecimal() and text not in known:
-            raise InputError(f"No such option: {text}. If that is an id, write {flag}={text}.")
-    return arguments or []
+    for text in words or ():
+        if text.startswith("-") and not text[1:].isdecimal() and text not in ids:
+            name = text.partition("=")[0]
+            if meant := nearest(name, [own for known in context.command.params for own in known.opts if own[0] == "-"]):
+                raise InputError(f"No such option: {name}. Did you mean {meant}?")
+            as_id = f" If that is an id, write {flag}={text}." * bool(flag and not text.startswith("--"))
+            raise InputError(f"No such option: {name}.{as_id or f' See mfrec {context.info_name} --help.'}")
 
 
-def _listing(
-    model: "mfrec.Model",
-    options: Ranking,
-    reading: Reading,
-    candidates: str | None,
-    exclude: str | None,
-    titles: str | None,
+Files = tuple[str | None, str | None]  # of the candidates and of the exclusions
+
+
+def _of_items(
+    model: "mfrec.Model", options: Ranking, reading: Reading, files: Files, catalogue: str | None, titles: str | None
 ) -> "Listing":
-    """The last three are the paths of files."""
-    from mfrec.data.read.catalog import read_items, read_titles
+    from mfrec.data.read.id_lists import read_items, read_titles
+    from mfrec.model.lists.filters import Limits
     from mfrec.model.model import weights_of
     from mfrec.model.tables import Listing
 
     known = weights_of(model).ids
-    allowed, barred = (read_items(path, reading, known) if path else None for path in (candidates, exclude))
+    allowed, barred = (read_items(path, reading, known) if path else None for path in files)
+    limits = Limits(allowed, barred)
+    if catalogue:
+        stock = model.filter(catalogue=catalogue, columns=reading.columns, encoding=reading.encoding)
+        note(f"{stock.description} Lists may hold {len(stock):,} of the model's {len(known[1]):,} items.")
+        limits = limits._replace(catalogue=stock)
     if titles is None:
-        return Listing(options, allowed, barred)
-    catalog = read_titles(titles, reading, known[1])
-    shown = [catalog.get(item, "") for item in model.item_ids]
+        return Listing(options, limits)
+    by_item = read_titles(titles, reading, known[1])
+    shown = [by_item.get(item, "") for item in model.item_ids]
     if not any(shown):
         note(f"warning: {titles} has no title for any item of the model, whose ids are such as {model.item_ids[0]!r}.")
-    return Listing(options, allowed, barred, shown)
+    return Listing(options, limits, shown)
+
+
+def _of_users(model: "mfrec.Model", options: Ranking, reading: Reading, files: Files) -> "Listing":
+    from mfrec.data.read.id_lists import read_users
+    from mfrec.model.lists.filters import Limits
+    from mfrec.model.model import weights_of
+    from mfrec.model.tables import Listing
+
+    allowed, barred = (read_users(path, reading, weights_of(model).ids[0]) if path else None for path in files)
+    return Listing(options, Limits(allowed, barred))

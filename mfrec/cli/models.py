@@ -1,14 +1,28 @@
 """Commands that take a trained model."""
 
+import contextlib
 from typing import Annotated
 
 import typer
 
 import mfrec
-from mfrec.cli.options import Flag, Json, ModelPath, RatingsPaths, Scoring, TableOut, argument, option, with_flags
+from mfrec.cli.options import (
+    CatalogueFile,
+    Flag,
+    Json,
+    ModelPath,
+    RatingsPaths,
+    Scoring,
+    TableOut,
+    argument,
+    load_on,
+    option,
+    with_flags,
+)
 from mfrec.cli.output import check_out, note, point_out_repeats, print_facts, print_rows
-from mfrec.config import FEATURE_SETTINGS, UPDATE_SETTINGS, Config, Reading, Run
-from mfrec.errors import require
+from mfrec.cli.streams import printing_results
+from mfrec.config import FEATURE_SETTINGS, UPDATE_SETTINGS, Config, Ranking, Reading, Run, sort_settings
+from mfrec.errors import InputError, MfrecError, require
 from mfrec.runtime import outputs
 from mfrec.studies import measure_columns
 
@@ -32,7 +46,7 @@ def evaluate(
 ) -> None:
     """Measure a model on ratings that it has not seen."""
     options = {"relevant": relevant, "include_seen": include_seen, "history": history, "against": against}
-    metrics = mfrec.load(model, backend=backend).evaluate(ratings, top, **options, **reading)  # type: ignore[arg-type]
+    metrics = load_on(model, backend).evaluate(ratings, top, **options, **reading)  # type: ignore[arg-type]
     result, compared = metrics.to_dict(), dict(metrics.against or {})
     worse = compared.pop("worse", None)
     others = {kind: result.get(kind) or {} for kind in ("popularity", "recent", "own_items")} | compared
@@ -102,13 +116,16 @@ def export(
     include_seen: Annotated[
         bool, option(None, "Add each user's seen items: a column, or FILE.seen.csv for libmf.", "--include-seen")
     ] = False,
+    plain: Annotated[
+        bool, option(None, "parquet: only the items' factors, whose cosines are those of similar.", "--plain")
+    ] = False,
 ) -> None:
     """Write a model for LIBMF, or as vectors for a vector database."""
     from mfrec.model.files.export import files_of, id_map_path
 
     for file, output in files_of(out, format.lower(), include_seen).items():
         check_out(file, output, model)
-    mfrec.load(model).export(out, format.lower(), keep_ids=keep_ids, include_seen=include_seen)
+    mfrec.load(model).export(out, format.lower(), keep_ids=keep_ids, include_seen=include_seen, plain=plain)  # type: ignore[arg-type]
     note(f"Wrote {out}" + (f" and {id_map_path(out)}." if format.lower() == "libmf" else "."))
 
 
@@ -119,18 +136,30 @@ def import_(
 ) -> None:
     """Read a model that LIBMF has trained."""
     check_out(out, outputs.MODEL, file)
-    mfrec.load(file, format=format.lower()).save(out)
+    mfrec.load(file, format=format.lower()).save(out)  # type: ignore[arg-type]
     note(f"Saved the model to {out}. It predicts what LIBMF does, and does not know which items a user has seen.")
 
 
+@with_flags(Ranking, Reading, only=["per_category", "columns", "encoding"])
 def serve(
     model: ModelPath,
+    catalogue: CatalogueFile = None,
     host: Annotated[str, option(None, "The address to listen on. There is no authentication.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8000,
+    log_requests: Annotated[bool, option(None, "Print a line of JSON for each request.", "--log-requests")] = False,
+    **settings: Flag,
 ) -> None:
-    """Answer HTTP requests for lists and predictions. A replaced model file is taken up without a restart."""
-    for module in ("fastapi", "uvicorn"):
+    """Answer HTTP requests. A new model file or catalogue is taken up without a restart."""
+    options, reading = sort_settings(settings, Ranking, Reading)
+    if options.per_category and not catalogue:
+        raise InputError("--per-category needs a --catalogue with a column 'category'.")
+    for module in ("fastapi", "uvicorn", "prometheus_client"):
         require(module, "serve", "mfrec serve")
+    from mfrec.serve.holder import Files
     from mfrec.serve.running import run
 
-    run(model, host, port, note)
+    def print_line(line: str) -> None:
+        with contextlib.suppress(MfrecError), printing_results():  # a full disk must not fail the requests
+            print(line)
+
+    run(Files(model, catalogue, reading, options.per_category), host, port, note, print_line if log_requests else None)

@@ -31,6 +31,9 @@ RatingsOrSample = Annotated[list[str] | None, argument("RATINGS", f"{_RATINGS_HE
 Json = Annotated[bool, option(None, "Print one JSON object.", "--json")]
 Scoring = Annotated[str, option("TEXT", "Where to score the items: cpu or cuda.")]
 ConfigFile = Annotated[str | None, option("FILE", "YAML settings. Flags override them.")]
+CatalogueFile = Annotated[
+    str | None, option("FILE", "A table of items with any of the columns available, category and boost.")
+]
 TableOut = Annotated[str | None, option("FILE", "Write CSV here, or Parquet if the name ends in .parquet.")]
 
 
@@ -87,3 +90,7 @@ def ratings_or_sample(paths: list[str] | None) -> "list[str] | mfrec.Ratings":
 
     note("No file given: using the built-in synthetic sample.")
     return mfrec.Ratings(synthesize("sample"))
+
+
+def load_on(path: str, backend: str) -> "mfrec.Model":
+    return mfrec.load(path, backend=backend)  # type: ignore[arg-type]  # load checks the name

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from mfrec.config import Config, Reading, Run
 from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.store import Repeats, Store
+from mfrec.data.hold.weighting import with_signs_as_weights
 from mfrec.data.read.batch import Batch
 from mfrec.data.read.files import read_batches
 from mfrec.data.read.frames import Frame, batch_of, collected, frame_batch, gathered, is_frame, labels_of
@@ -25,6 +25,7 @@ from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.notebook import html_table
 
 Missing = str | float | Sequence[str | float]  # the values that stand for "unrated"
+READ_WITHOUT_WEIGHTS = "These events were read without their weights."
 
 
 class Ratings:
@@ -181,10 +182,16 @@ def open_store(
     `extras`, `solo` and `default_weights` are ColumnFinder's, and `keep_unmerged` is gather's. Unless `newest_wins`,
     the last row of a pair wins.
     """
-    if isinstance(source, Ratings):
-        return _as_asked(source._store, reading, need, keep_unmerged)
     finder = ColumnFinder(reading, need, extras or reading.duplicates == "latest", solo, default_weights)
     finder.newest_wins = newest_wins
+    store = _opened(source, reading, finder, threads, keep_unmerged)
+    return with_signs_as_weights(store) if need is Need.LISTS else store
+
+
+def _opened(source: Source, reading: Reading, finder: ColumnFinder, threads: int | None, keep_unmerged: bool) -> Store:
+    need = finder.need
+    if isinstance(source, Ratings):
+        return _as_asked(source._store, reading, need, keep_unmerged)
     if is_frame(source):
         finder.keeps_written_times = True
         return gathered(frame_batch(collected(source), finder), reading, need, keep_unmerged)
@@ -247,7 +254,15 @@ def _without_missing(store: Store, reading: Reading) -> Store:
     return store.with_origin(origin._replace(missing=",".join(filter(None, [origin.missing, *words]))))
 
 
-def open_held_out(source: Source, reading: Reading, config: Config, threads: int | None = None) -> Store:
-    """Ratings to test on. Weights play no part in that, so their file needs no column of event names."""
+def open_held_out(
+    source: Source, reading: Reading, config: Config, threads: int | None = None, event_weights: str = ""
+) -> Store:
+    """Ratings to test on. The `event_weights` of training matter only if some are negative, as those are no hits."""
     timed = config.timed or not config.objective.predicts_ratings
-    return open_store(source, replace(reading, weights=None), need_for(config.loss), timed, threads)  # type: ignore[arg-type]
+    weighted = reading.replaced({"weights": reading.weights or event_weights or None})
+    weights = weighted.weights if weighted.has_negative_weights else ""
+    unweighted = reading.replaced({"weights": None})
+    store = open_store(source, unweighted, need_for(config.loss), timed, threads, default_weights=weights)
+    if weights and store.origin.ignored_events:
+        raise InputError(READ_WITHOUT_WEIGHTS, Message("Read them again with {weights:{}}.", weights))
+    return store

@@ -12,9 +12,9 @@ from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.store import Store
 from mfrec.data.read.features import read_features
 from mfrec.errors import InputError, Message, Setting, warn
-from mfrec.fitting.ridge import Ridge
+from mfrec.fitting.ridge import Ridge, ridge_for
 from mfrec.model.parts.base import SIDES
-from mfrec.model.parts.encoding import SparseMatrix, encoded, fit_encoding
+from mfrec.model.parts.encoding import SparseMatrix, encoded, fit_encoding, warn_of_gaps
 from mfrec.model.parts.features import Profile
 from mfrec.model.weights import Weights
 
@@ -22,6 +22,7 @@ from mfrec.model.weights import Weights
 # since most ratings of new items will be of those that become hits. For lists, to be picked seldom is itself
 # what is predicted, so all rows count alike.
 PRIOR_DAMPING, PROFILE_DAMPING = 10, 100
+ENCODING = "words "  # starts a fingerprint. Releases that used no words made other features of the same table.
 
 
 class SideFeatures:
@@ -37,6 +38,7 @@ class SideFeatures:
         _tell_of_matches(table.name, role, table.ids, ids.take(rated), places < len(table.ids))
         self.columns = fit_encoding(table, places[places < len(table.ids)], bool(wanted))
         self.matrix = encoded(self.columns, table)
+        warn_of_gaps(self.columns, table)
         self._take_counts(ratings.summary.counts[side])
 
     def _take_counts(self, counts: np.ndarray) -> None:
@@ -55,7 +57,7 @@ class SideFeatures:
     @property
     def fingerprint(self) -> str:
         parts = self.of_rated.data, self.of_rated.indices, self.of_rated.indptr
-        return "".join(f"{zlib.crc32(part.data):08x}" for part in parts)
+        return ENCODING + "".join(f"{zlib.crc32(part.data):08x}" for part in parts)
 
     @functools.cached_property
     def _for_priors(self) -> tuple[SparseMatrix, Ridge]:
@@ -64,7 +66,7 @@ class SideFeatures:
 
         logs = np.log(self._counts) - np.log(self._counts).mean()
         design = sparse.hstack([self.of_rated, np.c_[logs, logs**2 / 2, ~self._listed]], "csr", np.float32)
-        return design, Ridge(design, self._counts / (self._counts + PRIOR_DAMPING))
+        return design, ridge_for(design, self._counts / (self._counts + PRIOR_DAMPING))
 
     def pull(self, rows: Rows, epoch: Epoch, config: Config) -> None:
         """Before an epoch of SGD: make the rows decay toward their features' rows, where kernels let them decay to 0.
@@ -86,7 +88,7 @@ class SideFeatures:
         """Of a model's rated rows."""
         if self._ridge is None:
             damping = PROFILE_DAMPING * config.objective.predicts_ratings
-            self._ridge = Ridge(self.of_rated, self._listed * self._counts / (self._counts + damping))
+            self._ridge = ridge_for(self.of_rated, self._listed * self._counts / (self._counts + damping))
         return Profile(self.columns, self._ridge.fit_rows(factors, biases))
 
     def start_unrated(self, rows: Rows, config: Config) -> None:
@@ -137,5 +139,8 @@ def with_new_rows(weights: Weights, side: int, source: object, encoding: str, co
         raise InputError(
             Message("This model was trained without {}, so it cannot use any. Train it with them.", setting)
         )
-    table = read_features(source, role, None, encoding, weights.ids[side])
-    return weights.with_unrated(side, table.ids, encoded(profile.columns, table), config.nonnegative)
+    apart = [column.name for column in profile.columns if column.kind != "vector"]
+    table = read_features(source, role, None, encoding, weights.ids[side], apart)
+    matrix = encoded(profile.columns, table)
+    warn_of_gaps(profile.columns, table)
+    return weights.with_unrated(side, table.ids, matrix, config.nonnegative)

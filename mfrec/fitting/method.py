@@ -8,8 +8,8 @@ from typing import NamedTuple
 from mfrec.backends.support import Needs, conflict, unmet
 from mfrec.config import Config, Reading, Run
 from mfrec.data.hold.store import Store
-from mfrec.data.hold.weighting import uses_weights
-from mfrec.errors import Message, Setting, Text, warn
+from mfrec.data.hold.weighting import NEGATIVE_NEEDS_LISTS, uses_weights
+from mfrec.errors import InputError, Message, Setting, Text, warn
 from mfrec.fitting.loop import Loop, Record
 from mfrec.fitting.quick import size_for
 from mfrec.model.arrivals.addition import Addition
@@ -87,6 +87,8 @@ class Method:
 
     def checked(self, ratings: Store, asked: Config, reading: Reading) -> Store:
         """The ratings to train on. It refuses what it would need but cannot use, and warns of what it leaves out."""
+        if reading.has_negative_weights:
+            raise InputError(NEGATIVE_NEEDS_LISTS)
         if reading.weights and not ratings.origin.named_weights:
             remedy = Message("Use {goal:lists}, or name the column of events with {columns:event=NAME}.")
             warn(Message("{weights} has no effect here."), remedy)

@@ -3,12 +3,16 @@
 import contextlib
 import importlib.util
 import uuid
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from mfrec.data.hold.ids import as_column, to_arrow
+from mfrec.data.hold.ids import as_column, to_arrow, type_name
+from mfrec.data.read.frames import collected, is_frame, labels_of
+from mfrec.data.read.roles import find_column
+from mfrec.errors import InputError
 
 
 def library_of(given: Any) -> str:
@@ -53,3 +57,31 @@ def as_frame(columns: dict[Any, Any], library: str) -> Any:
     if library == "pandas":
         columns = {name: _for_pandas(column) for name, column in columns.items()}
     return importlib.import_module(library).DataFrame(columns)
+
+
+def column_of_users(users: Any) -> Any:
+    """From a frame, a column, a sequence or one id."""
+    if is_frame(users):
+        labels = labels_of(users := collected(users))
+        if (found := 0 if len(labels) == 1 else find_column([*map(str, labels)], "user")) is None:
+            raise InputError("This frame has no column of users. Give that column alone.")
+        return users[labels[found]]
+    if isinstance(users, str) or not hasattr(users, "__iter__"):
+        return [users]
+    return users if hasattr(users, "dtype") or hasattr(users, "type") else list(users)
+
+
+def columns_of_lists(users: Any, answers: Iterable[tuple], item_names: pa.Array, item_type: str) -> dict[str, Any]:
+    """`answers` has the items, the scores and whether the user is cold, for each of these users."""
+    items, scores, cold = [*zip(*answers, strict=True)] or [()] * 3
+    sizes = np.array([*map(len, items)], int)
+    rows = np.repeat(np.arange(len(sizes)), sizes)
+    # A text file gives its ids no type. Whoever has its users as numbers will have its items so too.
+    names = typed(item_names, item_type or ("int64" if "int" in type_name(as_column(users, "user")) else ""))
+    return {
+        "user": picked(users, rows),
+        "rank": np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[rows] + 1,
+        "item": names.take(to_arrow(np.concatenate([*items, np.empty(0, np.int32)]))),
+        "score": np.concatenate([*scores, np.empty(0, np.float32)]),
+        "cold": np.array(cold, bool)[rows],
+    }

@@ -3,63 +3,65 @@
 import copy
 import functools
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 import numpy as np
 
 from mfrec.config import Config, Ranking, Reading, Run, sort_settings
 from mfrec.data.hold.coo import in_memory
-from mfrec.data.hold.ids import WORTH_A_KERNEL, as_column, to_arrow, type_name
+from mfrec.data.hold.ids import WORTH_A_KERNEL
 from mfrec.data.ratings import Ratings, Source, open_held_out
 from mfrec.data.read.doubts import check_no_code
-from mfrec.data.read.frames import collected, columns_of, is_frame, labels_of
-from mfrec.data.read.roles import ColumnFinder, Need, find_column
+from mfrec.data.read.frames import Frame, collected, columns_of
+from mfrec.data.read.roles import ColumnFinder, Need
 from mfrec.data.read.times import parse_times
-from mfrec.errors import InputError, Message, remark, suggest, warn
+from mfrec.errors import InputError, Message, remark, suggest
+from mfrec.keywords import Columns, ReadingSettings
+from mfrec.model.arguments import (
+    AudienceOptions,
+    CatalogueSource,
+    Categories,
+    Id,
+    Ids,
+    Items,
+    Limiting,
+    Recommendations,
+    RecommendOptions,
+    SimilarOptions,
+    is_one,
+)
 from mfrec.model.arrivals.admission import admitted
 from mfrec.model.arrivals.foldin import fold_in
 from mfrec.model.evaluation.evaluator import Evaluator
 from mfrec.model.evaluation.metrics import Metrics, warn_if_worse_than_mean
-from mfrec.model.files.export import EXPORTS, files_of
+from mfrec.model.files.export import export
 from mfrec.model.files.libmf import read_libmf
 from mfrec.model.files.native import read_model, write_model
-from mfrec.model.frames import as_frame, library_of, picked, typed
-from mfrec.model.lists.filters import Categories, Id, Ids, ItemFilter
-from mfrec.model.parts import Blend
+from mfrec.model.frames import as_frame, column_of_users, columns_of_lists, library_of, picked, typed
+from mfrec.model.lists.filters import ItemFilter, Limits
+from mfrec.model.parts import Strength
 from mfrec.model.parts.base import SIDES, Pairs
-from mfrec.model.times import in_unit_of
-from mfrec.model.weights import NO_SEEN_ITEMS, Weights
-from mfrec.runtime.files import PathLike, check_writable
+from mfrec.model.times import as_iso, in_unit_of
+from mfrec.model.weights import Weights
+from mfrec.runtime.files import PathLike
 from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.lineage import Lineage
 from mfrec.runtime.ndarrays import read_only
 from mfrec.runtime.notebook import html_table
 from mfrec.runtime.tensorfile import Facts
+from mfrec.signatures import showing
 
 if TYPE_CHECKING:
     from mfrec.model.lists.recommender import Recommender
-
-Items = Ids | ItemFilter | Mapping[Id, object] | None  # a mapping has each item's value, or each user's items
-
-
-def _is_one(ids: object) -> bool:
-    return isinstance(ids, str) or not hasattr(ids, "__iter__")
-
-
-class Recommendations(list[tuple[str, float]]):
-    """(item id, score) pairs, best first. `cold` is true if the user is unknown, and these are just popular items."""
-
-    cold = False
-    signals: Mapping[str, float] = MappingProxyType({})  # only from `explain`
+    from mfrec.model.lists.requests import Kind
 
 
 class Model:
-    """A trained model, from `train` or `load`.
+    """A trained model, from `train` or `load`. A model of ratings predicts
 
-        prediction = mean + user bias + item bias + unit * user factors . item factors
+        mean + user bias + item bias + unit * user factors . item factors
 
     clipped to the range of the training ratings. A user or item that was not in training adds nothing. Row n of
     `user_factors` and `user_biases` belongs to `user_ids[n]`, and likewise for items.
@@ -71,27 +73,60 @@ class Model:
         self._lineage: Lineage | None = None  # of the file that it was loaded from
 
     def __repr__(self) -> str:
-        return "<Model: {users:,} users, {items:,} items, {factors} factors in {dtype}>".format(**self.describe())
+        facts, kind = self.describe(), "ratings" if self._config.objective.predicts_ratings else "events"
+        sizes = "{users:,} users, {items:,} items, {factors} factors in {dtype}".format(**facts)
+        return f"<Model of {facts['goal']}: {sizes}, from {facts['ratings']:,} {kind}>"
 
     def _repr_html_(self) -> str:
-        facts = {name: value for name, value in self.describe().items() if not isinstance(value, dict | list)}
+        facts = {name: value for name, value in self.describe().items() if not isinstance(value, dict | list | None)}
         facts |= {f"first {name}": ids.names[0].as_py() for name, ids in zip(SIDES, self._weights.ids, strict=True)}
-        return html_table(f"Model of {self._config.goal or 'ratings'}", [*facts.items()])
+        return html_table(f"Model of {facts.pop('goal')}", [*facts.items()])
 
-    user_ids = property(lambda self: self._weights.users.ids.texts)
-    item_ids = property(lambda self: self._weights.items.ids.texts)
-    user_factors = property(lambda self: read_only(self._weights.users.factors))
-    item_factors = property(lambda self: read_only(self._weights.items.factors))
-    user_biases = property(lambda self: read_only(self._weights.user_offsets()))
-    item_biases = property(lambda self: read_only(self._weights.item_offsets()))
-    mean = property(lambda self: self._weights.scale.mean)
-    unit = property(lambda self: self._weights.scale.unit)
-    config = property(lambda self: self._config.to_dict(), doc="The resolved settings: keyword arguments of `train`.")
-    history = property(lambda self: copy.deepcopy(self._history), doc="One record an epoch.")
+    @property
+    def user_ids(self) -> np.ndarray:
+        return self._weights.users.ids.texts
 
-    def describe(self) -> Facts:
+    @property
+    def item_ids(self) -> np.ndarray:
+        return self._weights.items.ids.texts
+
+    @property
+    def user_factors(self) -> np.ndarray:
+        return read_only(self._weights.users.factors)
+
+    @property
+    def item_factors(self) -> np.ndarray:
+        return read_only(self._weights.items.factors)
+
+    @property
+    def user_biases(self) -> np.ndarray:
+        return read_only(self._weights.user_offsets())
+
+    @property
+    def item_biases(self) -> np.ndarray:
+        return read_only(self._weights.item_offsets())
+
+    @property
+    def mean(self) -> float:
+        return self._weights.scale.mean
+
+    @property
+    def unit(self) -> float:
+        return self._weights.scale.unit
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """All settings as they were used. `train(ratings, **model.config)` repeats the run."""
+        return self._config.to_dict()
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """One record for each epoch."""
+        return copy.deepcopy(self._history)
+
+    def describe(self) -> dict[str, Any]:
         """What `mfrec inspect MODEL --json` prints."""
-        users, items = self._weights.sides
+        weights, (users, items) = self._weights, self._weights.sides
         return {
             "ratings": int(users.counts.sum()),
             "users": len(users.ids),
@@ -100,27 +135,49 @@ class Model:
             "factors": users.factors.shape[1],
             "dtype": users.factors.dtype.name,
             "factor_bytes": users.factors.nbytes + items.factors.nbytes,
-            "seen": self._weights.seen is not None,
+            "seen": weights.seen is not None,
+            "goal": "ratings" if self._config.objective.predicts_ratings else "lists",
+            "trained_at": as_iso(weights.trained_at),
+            "updated_at": as_iso(weights.updated_at),
+            "newest_event": as_iso(weights.newest_event),
             "config": self.config,
             "history": self.history,
         }
 
+    # A text is also a sequence of texts, so the overload for one id comes first.
+    @overload
+    def predict(
+        self, users: Id, items: Id, time: float | str | None = ..., *, interval: None = ..., include_seen: bool = ...
+    ) -> float: ...
+    @overload
+    def predict(
+        self, users: Id, items: Id, time: float | str | None = ..., *, interval: float, include_seen: bool = ...
+    ) -> dict[str, float]: ...
+    @overload
+    def predict(
+        self, users: Ids, items: Ids, time: object = ..., *, interval: None = ..., include_seen: bool = ...
+    ) -> np.ndarray: ...
+    @overload
+    def predict(
+        self, users: Ids, items: Ids, time: object = ..., *, interval: float, include_seen: bool = ...
+    ) -> dict[str, np.ndarray]: ...
     @interruptible
     def predict(
         self, users: Ids, items: Ids, time: object = None, *, interval: float | None = None, include_seen: bool = False
-    ) -> Any:
-        """The rating of each (user, item), as float32. One id pairs with all on the other side; two give a float.
+    ) -> object:
+        """The rating of each pair, the chance of a like, or the score that `recommend` gives.
 
-        A model that was trained with `time` predicts for that moment, or for each one; by default for its latest.
-        With `interval`, such as 0.9, the result is a dict of prediction, low, high and deviation.
-        A model of lists gives the score that `recommend` gives with the same `include_seen`. For a seen item,
-        that is always the score with seen items.
+        users, items: two ids, which give a float, or sequences, which give an array. One id pairs with all others.
+        time: one moment, or one for each pair, for a model that was trained with `time`. Default: its latest.
+        interval: a chance such as 0.9, for a model from Gibbs sampling. The result is then a dict of prediction,
+            low, high and deviation.
+        include_seen: give the scores of lists that may hold seen items. A seen item always gets that score.
         """
         given = {"users": users, "items": items} | ({} if time is None else {"times": time})
-        listed = [[column] if _is_one(column) else column for column in given.values()]
+        listed = [[column] if is_one(column) else column for column in given.values()]
         found = [*self._indices(*listed[:2]), *map(self._times, listed[2:])]
         columns = dict(zip(given, found, strict=True))
-        if len({len(columns[name]) for name in given if not _is_one(given[name])}) > 1:
+        if len({len(columns[name]) for name in given if not is_one(given[name])}) > 1:
             lengths = ", ".join(f"{len(column):,} {name}" for name, column in columns.items())
             raise InputError(f"The columns differ in length: {lengths}.")
         pairs = Pairs(*np.broadcast_arrays(*found))
@@ -129,7 +186,7 @@ class Model:
                 "Some pairs have a user or an item that is unknown to the model. It adds nothing to their predictions."
             )
         answers: dict = self._weights.answers(pairs, interval, include_seen)
-        if all(map(_is_one, given.values())):
+        if all(map(is_one, given.values())):
             answers = {name: float(column[0]) for name, column in answers.items()}
         return answers["prediction"] if interval is None else answers
 
@@ -144,6 +201,24 @@ class Model:
         return in_unit_of(self._weights.timeline.now, parse_times(given))
 
     @interruptible
+    def predict_frame(self, pairs: Frame, *, columns: Columns | None = None, interval: float | None = None) -> Frame:
+        """A frame with the users and the items of `pairs`, and then prediction and cold.
+
+        pairs: a pandas or Polars frame, or an Arrow table. Its times are used and kept if the model has any.
+        columns: which columns hold the users and the items, if their names do not say so.
+        interval: as in `predict`. It adds the columns low, high and deviation.
+        """
+        frame = collected(pairs)
+        labels = columns_of(
+            frame, ColumnFinder(Reading.from_dict({"columns": columns}), Need.PAIRS, self._config.timed)
+        )
+        indices = self._indices(frame[labels["user"]], frame[labels["item"]])
+        asked = Pairs(*indices, self._times(frame[labels["timestamp"]]) if "timestamp" in labels else None)
+        found = self._weights.answers(asked, interval) | {"cold": ~self._weights.warm(asked)}
+        return as_frame({label: frame[label] for label in labels.values()} | found, library_of(frame))
+
+    @showing(Reading)
+    @interruptible
     def evaluate(
         self,
         ratings: Source,
@@ -153,30 +228,34 @@ class Model:
         include_seen: bool = False,
         history: Source | None = None,
         against: "Model | PathLike | None" = None,
-        **reading: Any,
+        **reading: Unpack[ReadingSettings],
     ) -> Metrics:
-        """Errors on these ratings; and with `top`, or if the model predicts none, the quality of lists of that length.
+        """The errors of the predictions, and the quality of the lists.
 
-        With `relevant`, only ratings of at least that count as hits in a list. With `include_seen`, lists may hold what
-        a user has had. The users in `history` are first fitted to it, as visitors are. `against` is another model to
-        compare with, on the same users. `reading` takes `missing`, `columns` and the other settings of reading.
+        ratings: those to test on, which the model must not have learnt.
+        top: the length of the lists to measure. Default: 10 for a model of lists, and else no lists.
+        relevant: count only ratings of at least this as hits.
+        include_seen: let lists hold what a user has had.
+        history: events that the test users are fitted to first, as visitors are.
+        against: another model, or its file, to compare with on the same users.
         """
         run = Run.from_dict({"top": top, "relevant": relevant, "include_seen": include_seen})
-        store = open_held_out(ratings, sort_settings(reading, Reading)[0], self._config)
+        weights = strength.event_weights if (strength := self._weights.part(Strength)) else ""
+        store = open_held_out(ratings, sort_settings(reading, Reading)[0], self._config, None, weights)
         check_no_code(store, "test ratings", self._weights.rating_range)
 
         def evaluator(model: Model) -> Evaluator:
             return evaluator_of(model if history is None else model.fold_in(history, **reading))
 
-        old = against if against is None or isinstance(against, Model) else load(against, backend=self._backend)
+        old = against if against is None or isinstance(against, Model) else load(against)
         metrics = (ours := evaluator(self)).measure(store.spelled_as(ours.weights.ids), run)
         if metrics.rmse and store.summary.std:  # else these are pairs for the lists alone
             warn_if_worse_than_mean(metrics)
         if old is None:
             return metrics
         if old._config.timed and "time" not in store.optional:
-            store = open_held_out(ratings, sort_settings(reading, Reading)[0], old._config)
-        return replace(metrics, against=ours.compared(evaluator(old), store, run))
+            store = open_held_out(ratings, sort_settings(reading, Reading)[0], old._config, None, weights)
+        return replace(metrics, against=ours.compared(replace(evaluator(old), backend=self._backend), store, run))
 
     @functools.cached_property
     def _recommender(self) -> "Recommender":
@@ -184,11 +263,19 @@ class Model:
 
         return Recommender(self._weights, self._config, self._backend)
 
-    def _pairs(self, items: np.ndarray, scores: np.ndarray, cold: bool = False) -> Recommendations:
-        pairs = Recommendations(zip(self.item_ids[items], scores.tolist(), strict=True))
+    def _pairs(self, rows: np.ndarray, scores: np.ndarray, cold: bool = False, side: int = 1) -> Recommendations:
+        pairs = Recommendations(zip(self._weights.ids[side].texts[rows], scores.tolist(), strict=True))
         pairs.cold = cold
         return pairs
 
+    @overload
+    def recommend(
+        self, user: Id | None = ..., top: int = ..., **options: Unpack[RecommendOptions]
+    ) -> Recommendations: ...
+    @overload
+    def recommend(
+        self, user: Iterable[Id], top: int = ..., **options: Unpack[RecommendOptions]
+    ) -> list[Recommendations]: ...
     @interruptible
     def recommend(
         self,
@@ -196,27 +283,35 @@ class Model:
         top: int = 10,
         *,
         history: Items = None,
+        user_features: Mapping[str, object] | None = None,
         candidates: Items = None,
         exclude: Items = None,
         min_ratings: int | None = None,
         include_seen: bool = False,
         only_seen: bool = False,
+        catalogue: CatalogueSource = None,
         categories: Categories | None = None,
         per_category: int | None = None,
-    ) -> Any:
-        """The best unseen items for one user, as `Recommendations`; or for a sequence of users, a list of those.
+    ) -> object:
+        """The best items that a user has not had, as (item, score) pairs.
 
-        `history` has items, oldest first, or a dict of their ratings or weights. The user is fitted to it, together
-        with any events that the model has of them. `candidates` and `exclude` may be dicts by user, and so may
-        `history` for many.
+        user: an id; or a sequence of ids, which gives a list for each; or None for a visitor.
+        top: the most items in a list.
+        history: items, oldest first, or a dict of their ratings or weights. The user is fitted to them, together with
+            any events that the model has of that user. For several users, give a dict of each one's history.
+        user_features: a visitor's features by name, for a model that was trained with those.
+        include_seen: also list items that the user has had.
+        only_seen: list only such items, as for "buy again".
+        candidates, exclude, min_ratings, catalogue, categories, per_category: as in `filter`. Here `candidates` and
+            `exclude` may also be dicts by user.
         """
-        if user is None and history is None:
-            raise InputError("Say for whom, with a user or a history.")
+        if user is None and history is None and user_features is None:
+            raise InputError("Say for whom, with a user or a history, or with a visitor's user_features.")
         from mfrec.model.lists.requests import Request, answers
 
-        options = Ranking(top, min_ratings, include_seen, only_seen)
-        request = Request(options, history, candidates, exclude, categories, per_category)
-        one = _is_one(user)
+        options = Ranking(top, min_ratings, include_seen, only_seen, per_category)
+        request = Request(options, Limits(candidates, exclude, categories, catalogue), history, user_features)
+        one = is_one(user)
         users = [user] if one else user if hasattr(user, "__len__") else list(user)
         lists = [self._pairs(*answer) for answer in answers(self._recommender, users, request, one)]
         return lists[0] if one else lists
@@ -224,7 +319,7 @@ class Model:
     @interruptible
     def recommend_frame(
         self,
-        users: Any = None,
+        users: Ids | Frame | None = None,
         top: int = 10,
         *,
         history: Items = None,
@@ -233,56 +328,24 @@ class Model:
         min_ratings: int | None = None,
         include_seen: bool = False,
         only_seen: bool = False,
+        catalogue: CatalogueSource = None,
         categories: Categories | None = None,
         per_category: int | None = None,
-    ) -> Any:
-        """`recommend` as a frame of user, rank, item, score and cold; by default for all users.
+    ) -> Frame:
+        """Lists as a frame of user, rank, item, score and cold. Ids keep the types that they were given in.
 
-        Ids have the types that they were given in, here and in training.
+        users: ids, a column or a frame of them. Default: all users of the model.
+        top, history, candidates, exclude, min_ratings, include_seen, only_seen, catalogue, categories, per_category:
+            as in `recommend`.
         """
         from mfrec.model.lists.requests import Request, answers
 
-        library, (user_type, item_type) = library_of(users), self._weights.id_types
-        if is_frame(users):
-            labels = labels_of(users := collected(users))
-            if (found := 0 if len(labels) == 1 else find_column([*map(str, labels)], "user")) is None:
-                raise InputError("This frame has no column of users. Give that column alone.")
-            users = users[labels[found]]
-        if users is None:
-            users = typed(self._weights.users.ids.names, user_type)
-        is_column = hasattr(users, "dtype") or hasattr(users, "type")
-        users = [users] if _is_one(users) else users if is_column else list(users)
-        options = Ranking(top, min_ratings, include_seen, only_seen)
-        request = Request(options, history, candidates, exclude, categories, per_category)
-        items, scores, cold = [*zip(*answers(self._recommender, users, request, False), strict=True)] or [()] * 3
-        sizes = np.array([*map(len, items)], int)
-        rows = np.repeat(np.arange(len(sizes)), sizes)
-        # A text file gives its ids no type. Whoever has its users as numbers will have its items so too.
-        names = typed(
-            self._weights.items.ids.names,
-            item_type or ("int64" if "int" in type_name(as_column(users, "user")) else ""),
-        )
-        columns = {
-            "user": picked(users, rows),
-            "rank": np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[rows] + 1,
-            "item": names.take(to_arrow(np.concatenate([*items, np.empty(0, np.int32)]))),
-            "score": np.concatenate([*scores, np.empty(0, np.float32)]),
-            "cold": np.array(cold, bool)[rows],
-        }
-        return as_frame(columns, library)
-
-    @interruptible
-    def predict_frame(self, pairs: Any, *, columns: Any = None, interval: float | None = None) -> Any:
-        """A frame like `pairs`, with its columns of users and of items, and then prediction and cold.
-
-        Its times are used and kept if the model has any. `interval` adds low, high and deviation.
-        """
-        frame = collected(pairs)
-        labels = columns_of(frame, ColumnFinder(Reading(columns), Need.PAIRS, self._config.timed))
-        indices = self._indices(frame[labels["user"]], frame[labels["item"]])
-        asked = Pairs(*indices, self._times(frame[labels["timestamp"]]) if "timestamp" in labels else None)
-        found = self._weights.answers(asked, interval) | {"cold": ~self._weights.warm(asked)}
-        return as_frame({label: frame[label] for label in labels.values()} | found, library_of(frame))
+        (user_ids, item_ids), (user_type, item_type) = self._weights.ids, self._weights.id_types
+        column = typed(user_ids.names, user_type) if users is None else column_of_users(users)
+        options = Ranking(top, min_ratings, include_seen, only_seen, per_category)
+        request = Request(options, Limits(candidates, exclude, categories, catalogue), history)
+        found = answers(self._recommender, column, request, False)
+        return as_frame(columns_of_lists(column, found, item_ids.names, item_type), library_of(users))
 
     @interruptible
     def filter(
@@ -291,99 +354,181 @@ class Model:
         *,
         exclude: Items = None,
         min_ratings: int | None = None,
+        catalogue: CatalogueSource = None,
         categories: Categories | None = None,
         per_category: int | None = None,
+        columns: Columns | None = None,
+        encoding: str = "utf-8",
     ) -> ItemFilter:
-        """These limits on a list, worked out once. Give the result as `candidates`."""
-        least = Ranking(min_ratings=min_ratings).min_ratings
-        return self._recommender.everything.narrowed(candidates, exclude, least, categories, per_category)
+        """Limits on lists, worked out once. Give the result to other methods as `catalogue` or as `candidates`.
+
+        candidates: list only these items.
+        exclude: never list these items.
+        min_ratings: list only items with this many training ratings or more.
+        catalogue: a file or a frame with the items' ids, and any of the columns available, category and boost.
+        categories: a dict of each item's category, in place of the catalogue's.
+        per_category: list at most this many items of each category.
+        columns: the catalogue's own names for its columns, as in {"category": "aisle"}.
+        encoding: that of the catalogue's text.
+        """
+        reading = Reading.from_dict({"columns": columns, "encoding": encoding})
+        options = Ranking(min_ratings=min_ratings, per_category=per_category)
+        return self._recommender.everything.limited(
+            Limits(candidates, exclude, categories, catalogue, reading), options
+        )
 
     @interruptible
     def explain(self, user: Id, item: Id, top: int = 5, *, include_seen: bool = False) -> Recommendations:
         """The items in a user's history that add most to an item's score, each with its share of that score.
 
         The result's `signals` has the terms that add up to the score, by name.
+
+        user, item: their ids.
+        top: the most items to name.
+        include_seen: explain the score in lists that may hold seen items.
         """
-        (index,) = self._weights.users.ids.find_few([user], "user")
-        if index == len(self._weights.users.ids):
-            raise InputError(f"The model has no user {user!r}.")
-        history, shares, signals = self._recommender.explained(index, self._known_items([item])[0], include_seen)
+        (user_row,), (item_row,) = self._weights.known_rows(0, [user]), self._weights.known_rows(1, [item])
+        history, shares, signals = self._recommender.explained(user_row, item_row, include_seen)
         order = np.argsort(-shares, kind="stable")[: Ranking(top).top]
         pairs = self._pairs(history[order], shares[order])
         pairs.signals = signals
         return pairs
 
-    def _known_items(self, ids: Any) -> np.ndarray:
-        ids, known = list(ids), self._weights.items.ids
-        items = known.lookup(ids, "item")
-        for n in np.flatnonzero(items == len(known)):
-            raise InputError(f"The model has no item {ids[n]!r}. Its ids are such as {known.names[0].as_py()!r}.")
-        return items
+    def _related(self, kind: "Kind", asked: Any, limits: Limits, options: Ranking) -> object:
+        from mfrec.model.lists.requests import KINDS, related
 
+        rows = self._weights.known_rows(KINDS[kind][0], [asked] if is_one(asked) else asked)
+        batches = related(self._recommender, kind, rows, limits, options)
+        lists = [self._pairs(*found, side=KINDS[kind][1]) for batch in batches for found in batch.each()]
+        return lists[0] if is_one(asked) else lists
+
+    @overload
+    def similar(self, item: Id, top: int = ..., **options: Unpack[SimilarOptions]) -> Recommendations: ...
+    @overload
+    def similar(
+        self, item: Iterable[Id], top: int = ..., **options: Unpack[SimilarOptions]
+    ) -> list[Recommendations]: ...
+    @overload
+    def similar(self, *, user: Id, top: int = ..., **options: Unpack[Limiting]) -> Recommendations: ...
+    @overload
+    def similar(self, *, user: Iterable[Id], top: int = ..., **options: Unpack[Limiting]) -> list[Recommendations]: ...
     @interruptible
     def similar(
         self,
-        item: Any,
+        item: Ids | None = None,
+        top: int = 10,
+        *,
+        user: Ids | None = None,
+        together: bool = False,
+        candidates: Items = None,
+        exclude: Items = None,
+        min_ratings: int | None = None,
+        catalogue: CatalogueSource = None,
+        categories: Categories | None = None,
+        per_category: int | None = None,
+    ) -> object:
+        """The items nearest to an item, or the users nearest to a user, by the cosine of their factors.
+
+        An item that has only features is listed for other such items. For the rest it is listed only if `candidates`,
+        `min_ratings=0` or the catalogue's column available offers it.
+
+        item: an id; or a sequence of ids, which gives a list for each.
+        top: the most entries in a list.
+        user: give this in place of `item`, for users. `candidates`, `exclude` and `min_ratings` then apply to users.
+        together: list the items that are bought in one basket with the item instead.
+        candidates, exclude, min_ratings, catalogue, categories, per_category: as in `filter`.
+        """
+        if (item is None) == (user is None) or (together and item is None):
+            raise InputError(Message("Give either an item or a user. {together:True} needs an item."))
+        kind: Kind = "like users" if item is None else "together" if together else "similar"
+        limits, options = (
+            Limits(candidates, exclude, categories, catalogue),
+            Ranking(top, min_ratings, per_category=per_category),
+        )
+        return self._related(kind, user if item is None else item, limits, options)
+
+    @overload
+    def audience(self, item: Id, top: int = ..., **options: Unpack[AudienceOptions]) -> Recommendations: ...
+    @overload
+    def audience(
+        self, item: Iterable[Id], top: int = ..., **options: Unpack[AudienceOptions]
+    ) -> list[Recommendations]: ...
+    @interruptible
+    def audience(
+        self,
+        item: Ids,
         top: int = 10,
         *,
         candidates: Items = None,
         exclude: Items = None,
         min_ratings: int | None = None,
-    ) -> Any:
-        """The items nearest to one item by cosine, as `Recommendations`; for a sequence of items, a list of those."""
-        items = self._known_items([item] if _is_one(item) else item)
-        allowed = self.filter(candidates, exclude=exclude, min_ratings=min_ratings)
-        lists = [
-            self._pairs(found[found >= 0], scores[found >= 0])
-            for batch in self._recommender.similar(items, Ranking(top), allowed)
-            for found, scores in zip(batch.items, batch.scores, strict=True)
-        ]
-        return lists[0] if _is_one(item) else lists
+        include_seen: bool = False,
+    ) -> object:
+        """The best users for an item, as (user, score) pairs, without those who have had it.
 
+        item: an id; or a sequence of ids, which gives a list for each.
+        top: the most users in a list.
+        candidates, exclude: list only, or never, these users.
+        min_ratings: list only users with this many training ratings or more.
+        include_seen: also list users who have had the item.
+        """
+        return self._related("audience", item, Limits(candidates, exclude), Ranking(top, min_ratings, include_seen))
+
+    @showing(Reading)
     @interruptible
-    def fold_in(self, ratings: Source, **reading: Any) -> "Model":
-        """A new model that has fitted the users in `ratings` to those and their earlier events. The items stay.
+    def fold_in(self, ratings: Source, **reading: Unpack[ReadingSettings]) -> "Model":
+        """A new model in which some users are fitted to new events and to their earlier ones. The items stay.
 
-        A file without a column of users has the ratings of one, whose id is "me". `reading` is as in `evaluate`.
+        ratings: the new events. Without a column of users they are those of one person, whose id is "me".
         """
         store = admitted(ratings, sort_settings(reading, Reading)[0], self._weights, self._config, solo=True)
         return derived(self, fold_in(self._weights, self._config, store), self._history)
 
     @interruptible
-    def export(self, path: PathLike, format: str, *, keep_ids: bool = False, include_seen: bool = False) -> None:
-        """Write "parquet" vectors; or a "libmf" model, with its id map beside it as PATH.ids.csv.
+    def export(
+        self,
+        path: PathLike,
+        format: Literal["parquet", "libmf"],
+        *,
+        keep_ids: bool = False,
+        include_seen: bool = False,
+        plain: bool = False,
+    ) -> None:
+        """Write the model for another tool.
 
-        With `keep_ids`, LIBMF's row numbers are the ids themselves. `include_seen` adds each user's seen items.
+        path: the file to write. For LIBMF, the map of ids goes beside it, as PATH.ids.csv.
+        format: "parquet" for vectors whose inner products are the scores, or "libmf".
+        keep_ids: make the ids themselves LIBMF's row numbers.
+        include_seen: add each user's seen items.
+        plain: write only the items' factors, whose cosines are those of `similar`.
         """
-        if format not in EXPORTS:
-            raise InputError(f"Unknown format {format!r}. {suggest(str(format), EXPORTS)}")
-        if include_seen and self._weights.seen is None:
-            raise InputError(Message("{}, so it has no seen items to include.", NO_SEEN_ITEMS))
-        for file, output in files_of(path, format, include_seen).items():
-            check_writable(file, output)
-        if self._weights.part(Blend):
-            warn(
-                Message("Vectors hold only this model's factors and popularity, and give the lists of {blend:False}."),
-                "They leave out what follows what, what goes together, and what a user takes again.",
-            )
-        EXPORTS[format](self._weights, path, keep_ids, include_seen)
+        export(self._weights, path, format, keep_ids, include_seen, plain)
 
     @interruptible
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file. It replaces only another model, and only once it is whole.
+        """Write the model as one safetensors file.
 
-        An updated model does not replace the file that it came from if someone else has replaced that since.
+        path: it may replace only another model. An updated model does not replace the file that it came from if
+            someone else has replaced that since.
         """
         guard = self._lineage.replacing if self._lineage else None
         write_model(path, (self._weights, self._config, self._history), guard)
 
 
 @interruptible
-def load(path: PathLike, *, mmap: bool = False, format: str = "mfrec", backend: str = "cpu") -> Model:
-    """A model file, or with format="libmf" one of LIBMF's.
+def load(
+    path: PathLike,
+    *,
+    mmap: bool = False,
+    format: Literal["mfrec", "libmf"] = "mfrec",
+    backend: Literal["cpu", "cuda"] = "cpu",
+) -> Model:
+    """Read a model.
 
-    With `mmap`, processes share one copy in memory. The file may then be replaced as `save` does, but not overwritten.
-    With backend="cuda", a GPU makes lists for many users, finds similar items, and measures lists.
+    path: its file.
+    mmap: let processes share one copy in memory. The file may then be replaced as `save` does, but not overwritten.
+    format: "libmf" reads a model file of LIBMF.
+    backend: "cuda" lets a GPU make lists for many users, find similar items, and measure lists.
     """
     if format not in ("mfrec", "libmf"):
         raise InputError(f"Unknown format {format!r}. {suggest(str(format), ('mfrec', 'libmf'))}")

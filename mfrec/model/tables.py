@@ -1,7 +1,6 @@
 """A model's answers as Arrow tables in the user's ids, in batches of bounded size."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,11 +9,12 @@ import pyarrow as pa
 from mfrec.config import Ranking
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.hold.store import Store
-from mfrec.model.lists.filters import ItemFilter
+from mfrec.model.lists.filters import Limits
 from mfrec.model.model import Model
-from mfrec.runtime.threads import cut
+from mfrec.model.parts.base import SIDES
 
 if TYPE_CHECKING:
+    from mfrec.model.lists.requests import Kind
     from mfrec.model.lists.topn import Lists
 
 
@@ -22,8 +22,7 @@ class Listing(NamedTuple):
     """What lists may hold, and what is shown beside their items."""
 
     options: Ranking
-    candidates: list[str] | dict[str, list[str]] | None = None  # item ids, for all users or for each
-    exclude: list[str] | dict[str, list[str]] | None = None
+    limits: Limits  # its candidates and exclusions are ids, for all users or in a dict for each
     titles: list[str] | None = None  # one for each item of the model
 
 
@@ -50,17 +49,24 @@ def recommendation_tables(model: Model, names: pa.Array, listing: Listing) -> It
     users = known.find(names)
     cold = users == len(known)
     recommender = model._recommender
-    if isinstance(listing.candidates, dict) or isinstance(listing.exclude, dict):
+    if any(isinstance(given, dict) for given in listing.limits[:2]):
         lists = _one_by_one(model, names.to_pylist(), listing)
     else:
-        lists = map(recommender.scorer.on_host, recommender.lists(users, listing.options, _allowed(model, listing)))
-    return _tables(model, ("user", "item"), IdMap(names), lists, listing, cold if cold.any() else None)
+        allowed = recommender.everything.limited(listing.limits, listing.options)
+        lists = map(recommender.scorer.on_host, recommender.lists(users, listing.options, allowed))
+    ids = IdMap(names), model._weights.items.ids
+    return _tables(("user", "item"), ids, lists, listing, cold if cold.any() else None)
 
 
-def similarity_tables(model: Model, ids: list[str], listing: Listing) -> Iterator[pa.Table]:
-    items = model._known_items(ids)
-    lists = model._recommender.similar(items, listing.options, _allowed(model, listing))
-    return _tables(model, ("item", "similar"), model._weights.items.ids.take(items), lists, listing, None)
+def related_tables(model: Model, kind: "Kind", asked: list[str] | None, listing: Listing) -> Iterator[pa.Table]:
+    """For these ids, or for all of their side."""
+    from mfrec.model.lists.requests import KINDS, related
+
+    (ours, theirs), known = KINDS[kind], model._weights.ids
+    rows = np.arange(len(known[ours])) if asked is None else model._weights.known_rows(ours, asked)
+    lists = related(model._recommender, kind, rows, listing.limits, listing.options)
+    headings = SIDES[ours], "similar" if ours == theirs else SIDES[theirs]
+    return _tables(headings, (known[ours].take(rows), known[theirs]), lists, listing, None)
 
 
 def _one_by_one(model: Model, names: list[str], listing: Listing) -> Iterator["Lists"]:
@@ -68,39 +74,29 @@ def _one_by_one(model: Model, names: list[str], listing: Listing) -> Iterator["L
     from mfrec.model.lists.requests import Request, answers
     from mfrec.model.lists.topn import Lists
 
-    candidates = listing.candidates
-    if isinstance(candidates, dict):
-        candidates = {name: candidates.get(name, []) for name in names}
-    found = answers(model._recommender, names, Request(listing.options, None, candidates, listing.exclude), False)
-    for rows in cut(len(names), 1000):
-        batch = list(islice(found, rows.stop - rows.start))
-        shape = len(batch), max(len(answer.items) for answer in batch)
-        lists = Lists(rows, np.full(shape, -1, np.int32), np.zeros(shape, np.float32))
-        for items, scores, answer in zip(lists.items, lists.scores, batch, strict=True):
-            items[: len(answer.items)], scores[: len(answer.items)] = answer[:2]
-        yield lists
-
-
-def _allowed(model: Model, listing: Listing) -> ItemFilter:
-    return model.filter(listing.candidates, exclude=listing.exclude, min_ratings=listing.options.min_ratings)
+    limits = listing.limits
+    if isinstance(limits.candidates, dict):
+        limits = limits._replace(candidates={name: limits.candidates.get(name, []) for name in names})
+    found = answers(model._recommender, names, Request(listing.options, limits), False)
+    return Lists.batches((answer[:2] for answer in found), listing.options.top)
 
 
 def _tables(
-    model: Model,
     headings: tuple[str, str],
-    queries: IdMap,
+    ids: tuple[IdMap, IdMap],
     batches: Iterable["Lists"],
     listing: Listing,
     cold: np.ndarray | None,
 ) -> Iterator[pa.Table]:
+    """`ids` are those of the queries, and those of what is listed."""
     titles = None if listing.titles is None else IdMap(pa.array(listing.titles, pa.large_string()))
     for lists in batches:
         row, rank = np.nonzero(lists.items >= 0)
         query, item = row + lists.rows.start, lists.items[row, rank]
         columns = {
-            headings[0]: queries.column(query),
+            headings[0]: ids[0].column(query),
             "rank": rank + 1,
-            headings[1]: model._weights.items.ids.column(item),
+            headings[1]: ids[1].column(item),
             "score": lists.scores[row, rank],
         }
         columns |= {} if titles is None else {"title": titles.column(item)}

@@ -65,3 +65,11 @@ def half_life_of_newest(times: np.ndarray, share: float = DEFAULT_NEWEST_SHARE) 
     ages = now - times[times < now]  # with dates alone, more than that share may be of the last day
     length = max(now - float(np.quantile(times, 1 - share)), float(ages.min()) if len(ages) else 1.0)
     return f"{length / ticks_per_second(now) / 86_400:.3g}d" if now > 1e8 else f"{length:.3g}"
+
+
+def as_iso(time: float | None) -> str | float | None:
+    """A timestamp as ISO 8601 in UTC. One that is no date, such as a position, stays a number."""
+    if time is None or (time < 1e8 and ticks_per_second(time) == 1):
+        return time
+    seconds = in_unit_of(1e9, np.array([time]))[0]
+    return f"{np.datetime64(int(seconds), 's')}Z"

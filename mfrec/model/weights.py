@@ -25,7 +25,7 @@ from mfrec.data.hold.store import Store
 from mfrec.data.hold.timeline import Timeline
 from mfrec.errors import InputError, Message, warn
 from mfrec.model.parts import Biases, Blend, Factors, Features, Neighbours, Popularity, Spread, Strength, Time
-from mfrec.model.parts.base import Both, Pairs, Part, SparsePart, Vectors, one_side_grown
+from mfrec.model.parts.base import SIDES, Both, Pairs, Part, SparsePart, Vectors, one_side_grown
 from mfrec.model.parts.encoding import SparseMatrix
 from mfrec.model.parts.features import Profile
 from mfrec.model.times import in_unit_of
@@ -70,6 +70,8 @@ class Weights:
     chances: bool = False  # the formula gives the log odds of a like, and the prediction is its chance
     signs: bool = False  # a known pair's prediction is 1 or -1, by the formula's sign, as in LIBMF's classifiers
     batches: tuple[str, ...] = ()  # checksums of the updates whose events could not be told apart one by one
+    trained_at: float | None = None  # in seconds since 1970. Files before version 8 have none.
+    updated_at: float | None = None  # of the latest update that changed it
 
     @classmethod
     def of(cls, users: Side, items: Side, scale: Scale, events: Events | None = None) -> Self:
@@ -100,6 +102,21 @@ class Weights:
         return self.events.seen if self.events else None
 
     @functools.cached_property
+    def wanted_events(self) -> Events | None:
+        """Without returns and dislikes."""
+        return strength.wanted(self.events) if self.events and (strength := self.part(Strength)) else self.events
+
+    @property
+    def wanted_counts(self) -> np.ndarray:
+        """Of each item, likewise."""
+        wanted = self.wanted_events
+        return (
+            np.bincount(wanted.item, minlength=len(self.ids[1]))
+            if wanted and wanted is not self.events
+            else self.counts[1]
+        )
+
+    @functools.cached_property
     def timeline(self) -> Timeline | None:
         return part.timeline if (part := self.part(Time)) else None
 
@@ -113,6 +130,11 @@ class Weights:
         popularity = self.part(Popularity)
         return self.timeline.now if self.timeline else popularity.now if popularity and popularity.timed else None
 
+    @functools.cached_property
+    def newest_event(self) -> float | None:
+        """Its time, in the unit of the timestamps. Unlike `now`, it does not leave out a few that lie far ahead."""
+        return float(self.events.time.max()) if self.events and self.events.time is not None else self.now
+
     @property
     def rating_range(self) -> tuple[float, float] | None:
         """Of its training ratings, if it predicts ratings and knows that."""
@@ -125,6 +147,16 @@ class Weights:
     def gathered(self) -> Self:
         tables = np.asarray(self.users.factors), np.asarray(self.items.factors)
         return self.with_parts(Factors(tables, self.scale.unit))
+
+    def known_rows(self, side: int, ids: Iterable[object]) -> np.ndarray:
+        """The indices of these users, or items, all of which it must have."""
+        ids, known = ids.to_pylist() if hasattr(ids, "to_pylist") else list(ids), self.ids[side]
+        rows = known.lookup(ids, SIDES[side])
+        for n in np.flatnonzero(rows == len(known)):
+            raise InputError(
+                f"The model has no {SIDES[side]} {ids[n]!r}. Its ids are such as {known.names[0].as_py()!r}."
+            )
+        return rows
 
     def indices(self, ratings: Store) -> Both:
         """Our index for each of these ratings' user indices, and item indices."""
@@ -182,7 +214,7 @@ class Weights:
 
         popularity, strength, neighbours = self.part(Popularity), self.part(Strength), self.part(Neighbours)
         assert popularity and strength and neighbours
-        return Signals(self.items.factors, self.counts[1], popularity, strength, neighbours)
+        return Signals(self.items.factors, self.counts[1], self.wanted_counts, popularity, strength, neighbours)
 
     def __getstate__(self) -> dict[str, object]:
         """The signals hold each thread's workspace, so a copy makes its own."""

@@ -129,7 +129,7 @@ def confidence_shares(history: History, recency: float, item: int) -> np.ndarray
     spectrum, rotation = history.fixed.eigenbasis
     rows, penalties = history.fixed.factors[history.items] @ rotation, spectrum + max(history.penalty, 1e-6)
     wanted = history.fixed.factors[item] @ rotation
-    shares = rows @ np.linalg.solve(np.diag(penalties) + (rows.T * history.weights) @ rows, wanted)
+    shares = rows @ np.linalg.solve(np.diag(penalties) + (rows.T * np.abs(history.weights)) @ rows, wanted)
     if history.freshness is not None:
         shares = with_recent_taste(shares, history.freshness * (rows @ (wanted / penalties)), recency)
     return history.weights * shares
@@ -142,8 +142,8 @@ def solve_confidence(history: History, recency: float) -> np.ndarray:
     """
     spectrum, rotation = history.fixed.eigenbasis
     rows, penalties = history.fixed.factors[history.items] @ rotation, spectrum + max(history.penalty, 1e-6)
-    roots, stretch = np.sqrt(history.weights), penalties**-0.5
-    row = stretch * solve_ridge(roots[:, None] * rows * stretch, roots, 1.0)
+    roots, stretch = np.sqrt(np.abs(history.weights)), penalties**-0.5
+    row = stretch * solve_ridge(roots[:, None] * rows * stretch, np.copysign(roots, history.weights), 1.0)
     if history.freshness is not None:
         row = with_recent_taste(row, (history.weights * history.freshness) @ rows / penalties, recency)
     return np.append(rotation @ row, 0)

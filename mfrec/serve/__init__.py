@@ -1,1 +1,1 @@
-"""The HTTP server. It uses public members of `Model` only."""
+"""The HTTP server. It asks a model through its public members only."""

@@ -1,42 +1,67 @@
 """The routes."""
 
 import inspect
-from collections.abc import Callable
-from typing import Annotated
+from collections.abc import Callable, Collection
+from typing import Annotated, get_args
 
 from fastapi import Depends, FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 import mfrec
 from mfrec.errors import collecting_warnings
-from mfrec.serve.guards import SizeLimit, refusal
+from mfrec.serve.guards import KnownHosts, SizeLimit, refusal
 from mfrec.serve.holder import Holder
-from mfrec.serve.messages import REFUSALS, Health, Listed, Predict, Predicted, Recommend, Scored, Similar, Top
+from mfrec.serve.messages import (
+    REFUSALS,
+    Audience,
+    AudienceQuery,
+    Health,
+    Listed,
+    ListedUsers,
+    Predict,
+    Predicted,
+    Recommend,
+    RecommendQuery,
+    Scored,
+    ScoredUser,
+    Similar,
+    SimilarQuery,
+)
+from mfrec.serve.monitoring import Monitor, Observed
 
 
 async def _check_parameters(request: Request) -> None:
     """FastAPI would ignore unknown ones and all but the last of repeated ones, and so answer another question."""
-    known = inspect.signature(request.scope["endpoint"]).parameters.keys() - {"body"}
+    parameters = inspect.signature(request.scope["endpoint"]).parameters
+    query = get_args(parameters["query"].annotation)[0] if "query" in parameters else None
+    known = query.model_fields.keys() if query else parameters.keys() - {"body"}
     for name in request.query_params.keys() - known:
         raise mfrec.InputError(f"This route takes no {name!r:.40} in its URL. Send it by POST, in a body of JSON.")
-    for name in known if request.scope["route"].path != "/predict" else ():
+    for name in known if query else ():
         if len(request.query_params.getlist(name)) > 1:
             raise mfrec.InputError(f"This route takes one {name!r}. Send a request for each.")
 
 
-def _listed(ask: Callable[[], mfrec.Recommendations]) -> Listed:
+def _items(ask: Callable[[], mfrec.Recommendations]) -> Listed:
     with collecting_warnings() as warnings:
         found = ask()
     return Listed(items=[Scored(item=item, score=score) for item, score in found], cold=found.cold, warnings=warnings)
 
 
-def make_app(holder: Holder) -> FastAPI:
-    """The routes are plain functions, so FastAPI runs them on its threads."""
+def _users(ask: Callable[[], mfrec.Recommendations]) -> ListedUsers:
+    with collecting_warnings() as warnings:
+        found = ask()
+    return ListedUsers(users=[ScoredUser(user=user, score=score) for user, score in found], warnings=warnings)
+
+
+def make_app(holder: Holder, hosts: Collection[str] = (), log: Callable[[str], None] | None = None) -> FastAPI:
+    """It answers only to `hosts`, if there are any. The routes are plain functions, which FastAPI runs on threads."""
     app = FastAPI(
         title="mfrec", version=mfrec.__version__, dependencies=[Depends(_check_parameters)], responses=REFUSALS
     )
-    app.add_middleware(SizeLimit)
+    monitor = Monitor(holder)
 
     @app.exception_handler(mfrec.InputError)
     @app.exception_handler(UnicodeError)
@@ -52,27 +77,48 @@ def make_app(holder: Holder) -> FastAPI:
 
     @app.get("/health")
     def health() -> Health:
-        (model, generation), problem = holder.current, holder.problem
-        sizes = {"users": len(model.user_biases), "items": len(model.item_biases)}
-        return Health(status="stale" if problem else "ok", generation=generation, problem=problem, **sizes)
+        now, problem = holder.current, holder.problem
+        facts = {name: now.facts[name] for name in ("users", "items", "trained_at", "updated_at", "newest_event")}
+        facts |= {"available": None if now.stock is None else len(now.stock), "generation": now.generation}
+        return Health(status="stale" if problem else "ok", problem=problem, **facts)
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    def metrics() -> PlainTextResponse:
+        """In Prometheus's text format."""
+        return PlainTextResponse(generate_latest(monitor.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.post("/recommend")
     def recommend(body: Recommend) -> Listed:
-        """The best unseen items for a user, or for a visitor with this history."""
-        return _listed(lambda: holder.current.model.recommend(**dict(body)))
+        """The best unseen items for a user, or for a visitor with this history or these features."""
+        now = holder.current
+        listed = _items(lambda: now.model.recommend(**dict(body), catalogue=now.stock))
+        monitor.count_list(listed.cold)
+        return listed
 
     @app.get("/recommend")
-    def recommend_for(user: str, top: Annotated[Top, Query()] = 10) -> Listed:
-        return recommend(Recommend(user=user, top=top))
+    def recommend_for(query: Annotated[RecommendQuery, Query()]) -> Listed:
+        return recommend(Recommend(**dict(query)))
 
     @app.post("/similar")
-    def similar(body: Similar) -> Listed:
-        """The items nearest to an item, by cosine."""
-        return _listed(lambda: holder.current.model.similar(**dict(body)))
+    def similar(body: Similar) -> Listed | ListedUsers:
+        """The items nearest to an item or bought together with it, or the users nearest to a user."""
+        now = holder.current
+        if body.user is not None:
+            return _users(lambda: now.model.similar(**dict(body)))
+        return _items(lambda: now.model.similar(**dict(body), catalogue=now.stock))
 
     @app.get("/similar")
-    def similar_to(item: str, top: Annotated[Top, Query()] = 10) -> Listed:
-        return similar(Similar(item=item, top=top))
+    def similar_to(query: Annotated[SimilarQuery, Query()]) -> Listed | ListedUsers:
+        return similar(Similar(**dict(query)))
+
+    @app.post("/audience")
+    def audience(body: Audience) -> ListedUsers:
+        """The best users for an item, without those who have had it."""
+        return _users(lambda: holder.current.model.audience(**dict(body)))
+
+    @app.get("/audience")
+    def audience_of(query: Annotated[AudienceQuery, Query()]) -> ListedUsers:
+        return audience(Audience(**dict(query)))
 
     @app.post("/predict")
     def predict(body: Predict) -> Predicted:
@@ -87,4 +133,9 @@ def make_app(holder: Holder) -> FastAPI:
         users, items = (ids * max(len(user), len(item)) if len(ids) == 1 else ids for ids in (user, item))
         return predict(Predict(users=[*users], items=[*items]))
 
+    app.add_middleware(SizeLimit)
+    if hosts:
+        app.add_middleware(KnownHosts, hosts=hosts)
+    routes = {getattr(route, "path", "") for route in app.routes}
+    app.add_middleware(Observed, monitor=monitor, routes=routes, log=log)  # the last one sees a request first
     return app

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, StrictInt, StrictStr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, StrictBool, StrictInt, StrictStr, model_validator
 
 MOST_ITEMS = 1000  # in a list, or in a history
 _MOST_KEYS = 100
@@ -10,6 +10,8 @@ _MOST_KEYS = 100
 Id = StrictStr | StrictInt
 # Without fail_fast, each of 200,000 bad entries would get an error of its own, which takes seconds.
 Ids = Annotated[list[Id], Field(fail_fast=True)]
+_Value = StrictStr | StrictBool | StrictInt | FiniteFloat
+Feature = _Value | Annotated[list[_Value], Field(fail_fast=True)] | None
 Top = Annotated[int, Field(ge=1, le=MOST_ITEMS)]
 
 
@@ -23,26 +25,64 @@ class Body(BaseModel):
         values = given if isinstance(given, dict) else {}
         if len(values) > _MOST_KEYS:
             raise ValueError(f"the keys are {', '.join(cls.model_fields)}")
-        if isinstance(history := values.get("history"), dict | list) and len(history) > MOST_ITEMS:
-            raise ValueError(f"a history may have at most {MOST_ITEMS:,} items")
+        for name in ("history", "user_features"):
+            if isinstance(entries := values.get(name), dict | list) and len(entries) > MOST_ITEMS:
+                raise ValueError(f"{name} may have at most {MOST_ITEMS:,} entries")
         return given
 
 
-class Listing(Body):
+class Sized(Body):
     top: Top = 10
-    candidates: Ids | None = None
-    exclude: Ids | None = None
     min_ratings: int | None = None
 
 
-class Recommend(Listing):
-    user: Id | None = None
-    history: Annotated[Ids | dict[str, FiniteFloat], Field(max_length=MOST_ITEMS)] | None = None
+class Chosen(Body):
+    """Only a body can have lists. The classes that end in Query have all that a URL can."""
+
+    candidates: Ids | None = None
+    exclude: Ids | None = None
+
+
+class RecommendOptions(Sized):
     include_seen: bool = False
     only_seen: bool = False
+    per_category: int | None = None
 
 
-class Similar(Listing):
+class RecommendQuery(RecommendOptions):
+    user: str
+
+
+class Recommend(RecommendOptions, Chosen):
+    user: Id | None = None
+    history: Annotated[Ids | dict[str, FiniteFloat], Field(max_length=MOST_ITEMS)] | None = None
+    user_features: dict[str, Feature] | None = None
+
+
+class SimilarOptions(Sized):
+    together: bool = False
+    per_category: int | None = None
+
+
+class SimilarQuery(SimilarOptions):
+    item: str | None = None
+    user: str | None = None
+
+
+class Similar(SimilarOptions, Chosen):
+    item: Id | None = None
+    user: Id | None = None
+
+
+class AudienceOptions(Sized):
+    include_seen: bool = False
+
+
+class AudienceQuery(AudienceOptions):
+    item: str
+
+
+class Audience(AudienceOptions, Chosen):
     item: Id
 
 
@@ -66,16 +106,29 @@ class Listed(Answer):
     cold: bool = Field(description="The user is unknown, and these are just popular items.")
 
 
+class ScoredUser(BaseModel):
+    user: str
+    score: float
+
+
+class ListedUsers(Answer):
+    users: list[ScoredUser]
+
+
 class Predicted(Answer):
     predictions: list[float]
 
 
 class Health(BaseModel):
-    status: Literal["ok", "stale"] = Field(description="stale: the file cannot be loaded, so an older model answers.")
+    status: Literal["ok", "stale"] = Field(description="stale: a file cannot be loaded, so an older one is served.")
     generation: int = Field(description="The number of models that have been loaded.")
-    problem: str | None = Field(description="Why the file cannot be loaded.")
+    problem: str | None = Field(description="Why a file cannot be loaded.")
     users: int
     items: int
+    available: int | None = Field(description="The items that lists may hold, if there is a catalogue.")
+    trained_at: str | None = Field(description="When the model was trained.")
+    updated_at: str | None = Field(description="When an update last changed it.")
+    newest_event: str | float | None = Field(description="The time of the newest event that it knows.")
 
 
 class Refusal(BaseModel):

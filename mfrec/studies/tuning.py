@@ -67,7 +67,8 @@ class Tuner:
     def _open(self, source: Source | None) -> Store | None:
         if source is None:
             return None
-        return open_held_out(source, self.reading, self.asked, self.asked.threads).spelled_as(self.store.ids)
+        held = open_held_out(source, self.reading, self.asked, self.asked.threads, self.store.origin.event_weights)
+        return held.spelled_as(self.store.ids)
 
     def _split(self, number: int) -> tuple[Ratings, Ratings]:
         if self.validation is None:

@@ -9,6 +9,7 @@ import numpy as np
 from mfrec.backends.base import ROW, Rows, State
 from mfrec.config import ADAPTIVE, HARDWARE, Config
 from mfrec.errors import InputError, Message
+from mfrec.fitting.features import ENCODING
 from mfrec.fitting.loop import Loop, Record
 from mfrec.methods import method_of
 from mfrec.runtime import outputs
@@ -105,7 +106,9 @@ class Checkpoint(NamedTuple):
     def resumed_config(self, path: PathLike, asked: Config, data: dict[str, str]) -> Config:
         """The config to go on with, if this is the same run."""
         advice = Message("Give the same, or leave out {resume} to start anew.")
-        if data != self.data:
+        # Features that were encoded in another way cannot be compared. No state depends on their encoding.
+        older = {name for name, found in self.data.items() if name.startswith("features") and ENCODING not in found}
+        if data.keys() != self.data.keys() or any(data[name] != self.data[name] for name in data.keys() - older):
             cause = f"{path} was made with other ratings or features, or another split or measure of them."
             repeats = "" if self.ratings else Message("If pairs repeat, read the ratings with {duplicates:last}.")
             raise InputError(cause, advice, repeats)

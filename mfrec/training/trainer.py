@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -89,7 +90,8 @@ class Trainer:
     def _read_held_out(self, reading: Reading, threads: int) -> dict[str, Store]:
         sources = {"validation": self._run.validation, "test": self._run.test}
         given = {name: source for name, source in sources.items() if source is not None}
-        opened = {name: open_held_out(source, reading, self._asked, threads) for name, source in given.items()}
+        weights = self._train.origin.event_weights
+        opened = {name: open_held_out(source, reading, self._asked, threads, weights) for name, source in given.items()}
         for name, store in opened.items():
             check_no_code(store, f"{name} ratings", (self._train.summary.low, self._train.summary.high))
         return {name: store.spelled_as(self._train.ids) for name, store in opened.items()}
@@ -225,7 +227,7 @@ class Trainer:
 
     def _model_of(self, weights: Weights, ratings: Store) -> Model:
         with self._clock.phase("prepare"), using_threads(self._threads):
-            weights = self._finish(weights)
+            weights = replace(self._finish(weights), trained_at=time.time())
         return Model(with_popularity(weights, ratings) if self._ranks else weights, self._config, self.history)
 
     def _completed(self) -> Model:

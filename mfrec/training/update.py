@@ -1,6 +1,7 @@
 """Adding ratings to a trained model. Its method moves the rows; this says when a sweep over all events is due."""
 
 import math
+import time
 from dataclasses import replace
 
 from mfrec.config import UPDATE_SETTINGS, Config, Reading, sort_settings
@@ -73,7 +74,8 @@ def update(
         updated = Updated(addition.weights if earlier is not None else old, [])
         if len(addition.news):
             updated = method.update(Update(addition, config, given | {"threads": threads}, due))
-            updated = updated._replace(weights=_with_other_parts_updated(updated.weights, addition, config))
+            weights = _with_other_parts_updated(updated.weights, addition, config)
+            updated = updated._replace(weights=replace(weights, trained_at=old.trained_at, updated_at=time.time()))
     *records, last = [record | {"update": True} for record in updated.records or [{"epoch": 0}]]
     last |= {"added": added, "known": len(new) - added, "replay": updated.swept}
     history = _bounded([*model.history, *records, last])

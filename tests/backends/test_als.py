@@ -1,10 +1,13 @@
 """The ALS kernel against the normal equations, solved densely in NumPy."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from mfrec.backends import als
 from mfrec.backends.base import Epoch
+from mfrec.data.hold.coo import Coo
 from tests.backends.harness import BACKENDS, open_loop, random_ratings
 
 LISTS = {"goal": "lists", "reg": 0.5, "init_std": 0.3}
@@ -19,7 +22,8 @@ def dense_weights(job):
 def exact_rows(other, weights, penalties):
     eye = np.eye(other.shape[1])
     systems = (
-        other.T @ ((1 + own)[:, None] * other) + penalty * eye for own, penalty in zip(weights, penalties, strict=True)
+        other.T @ ((1 + abs(own))[:, None] * other) + penalty * eye
+        for own, penalty in zip(weights, penalties, strict=True)
     )
     return np.array([np.linalg.solve(system, own @ other) for system, own in zip(systems, weights, strict=True)])
 
@@ -30,7 +34,7 @@ def penalties_of(job):
 
 def loss_of(users, items, weights):
     scores = users @ items.T
-    return (scores**2).sum() + (weights * (1 - scores) ** 2).sum()
+    return (scores**2).sum() + (abs(weights) * (np.sign(weights) - scores) ** 2).sum()
 
 
 @pytest.mark.parametrize("factors", [1, 7, 64, 100, 128])
@@ -65,8 +69,8 @@ def conjugate_gradients(own, other, weights, penalties):
     """The shipped steps and preconditioner, on dense normal equations."""
     gram, result = other.T @ other, own.copy()
     for p, row, penalty in zip(result, weights, penalties, strict=True):
-        system = other.T @ ((1 + row)[:, None] * other) + penalty * np.eye(len(p))
-        preconditioner = (1 + row @ (other**2).sum(1) / gram.trace()) * gram + penalty * np.eye(len(p))
+        system = other.T @ ((1 + abs(row))[:, None] * other) + penalty * np.eye(len(p))
+        preconditioner = (1 + abs(row) @ (other**2).sum(1) / gram.trace()) * gram + penalty * np.eye(len(p))
         gradient, direction, previous = system @ p - row @ other, 0, 1
         for _ in range(2):
             if (size := gradient @ (scaled := np.linalg.solve(preconditioner, gradient))) < 1e-20:
@@ -81,7 +85,10 @@ def conjugate_gradients(own, other, weights, penalties):
 @pytest.mark.parametrize(("factors", "shape"), [(7, (3, 24, 60)), (100, (9, 8, 30)), (1, (1, 1, 1))])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_backend_takes_the_same_steps(backend, factors, shape):
-    with open_loop(backend, random_ratings(*shape), factors=factors, **LISTS) as loop:
+    events = random_ratings(*shape)
+    signs = np.where(np.arange(len(events)) % 4 == 3, np.float32(-1), np.float32(1))
+    events = Coo(replace(events.columns, weight=signs), events.ids)
+    with open_loop(backend, events, factors=factors, **LISTS) as loop:
         weights, penalties = dense_weights(loop.job), penalties_of(loop.job)
         before = [rows.factors.astype(float) for rows in loop.export()]
         items = conjugate_gradients(before[1], before[0], weights.T, penalties[1])

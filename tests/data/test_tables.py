@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import mfrec
 from mfrec.config import Reading
 from mfrec.data.hold.ids import IdMap
-from mfrec.data.read.catalog import read_items, read_titles
 from mfrec.data.read.features import read_features
+from mfrec.data.read.id_lists import read_items, read_titles
 from mfrec.data.read.numbers import loose_numbers
 from mfrec.model.parts.encoding import encoded, fit_encoding
 from tests.helpers import handmade, triplets

@@ -34,7 +34,7 @@ def test_the_scan_finds_what_a_full_sort_does(factors, seed, top):
     table[:, 0] *= 10.0 ** random.integers(3)
     query, offsets = np.float32(random.normal(size=factors)), np.float32(random.normal(size=2000) * random.integers(2))
     allowed, skipped = (np.flatnonzero(random.random(2000) < share).astype(np.int32) for share in (0.9, 0.1))
-    items, scores = best_for(query, table, offsets, Sketch.of(table), allowed, skipped, top)
+    items, scores = best_for([(query, allowed)], table, offsets, Sketch.of(table), skipped, top)
     exact = table.astype(float) @ query + offsets
     tolerance = 1e-6 * (np.abs(table) @ np.abs(query) + 1).max()
     np.testing.assert_allclose(

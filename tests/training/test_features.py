@@ -11,7 +11,7 @@ import pytest
 from scipy import sparse
 
 import mfrec
-from mfrec.fitting.ridge import PENALTIES, Ridge
+from mfrec.fitting.ridge import PENALTIES, ExactRidge, IterativeRidge
 from tests.helpers import same_factors
 
 pytestmark = pytest.mark.filterwarnings("ignore::mfrec.MfrecWarning")
@@ -36,12 +36,14 @@ def featured(ratings):
     return mfrec.train(ratings[0], item_features=ITEMS, user_features=USERS, **QUICK)
 
 
-def test_the_regression_is_ridge():
+@pytest.mark.parametrize("kind", [ExactRidge, IterativeRidge])
+def test_the_regression_is_ridge(kind, monkeypatch):
+    monkeypatch.setattr("mfrec.fitting.ridge.TOLERANCE", 1e-6)
     random = np.random.default_rng(0)
     design, weights = random.random((200, 5)), random.uniform(0.5, 1.5, 200)
     targets = design @ random.normal(size=(5, 2)) + 7 + random.normal(0, 0.1, (200, 2))
     found, full, weights = (
-        Ridge(sparse.csr_matrix(design), weights).fit(targets),
+        kind(sparse.csr_matrix(design), weights).fit(targets),
         np.c_[design, np.ones(200)],
         weights / weights.mean(),
     )
@@ -136,7 +138,7 @@ def test_each_way_to_save_a_table_gives_the_same_model(ratings, featured, tmp_pa
         (pd.concat([ITEMS[:108], ITEMS[3:5]]), "repeats 2 id.s., such as '3'. Each gets"),
         (ITEMS[:108].assign(year=ITEMS.year.mask(ITEMS.item < 4)), "missing values: 4 in 'year'"),
         (ITEMS[:108].assign(year=ITEMS.year.astype(str).mask(ITEMS.item == 2, "soon")), "'soon' counts as missing"),
-        (ITEMS[:108].assign(plot=[f"story {n}" for n in range(108)]), "leaving out 'plot': free text"),
+        (ITEMS[:108].assign(plot=[f"story {n}" for n in range(108)]), "leaving out 'plot': values and words"),
     ],
 )
 def test_each_oddity_gets_one_note(ratings, table, note):

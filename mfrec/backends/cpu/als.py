@@ -35,6 +35,7 @@ def _event(events: SparseRows, n: int, stop: int, width: int) -> tuple[int, f32]
 def add_gradients(events: SparseRows, row: int, other: Array, vector: Array, target: f32, result: Array) -> f32:
     """result += sum of w * (q . vector - target) * q over a row's events. Returns the sum of w * (that error)^2.
 
+    An event with a negative weight has its size as w, and the opposite target.
     Four events go together, so that their sums overlap in time, and they share the loads of `vector` and `result`.
     """
     width, stop, loss = len(vector), events.starts[row + 1], f32(0)
@@ -50,9 +51,9 @@ def add_gradients(events: SparseRows, row: int, other: Array, vector: Array, tar
             x = simd.load(vector, k, LANES)
             sa, sb = sa + x * simd.load(other, a + k, LANES), sb + x * simd.load(other, b + k, LANES)
             sc, sd = sc + x * simd.load(other, c + k, LANES), sd + x * simd.load(other, d + k, LANES)
-        ea, eb = simd.total(sa) - target, simd.total(sb) - target
-        ec, ed = simd.total(sc) - target, simd.total(sd) - target
-        wa, wb, wc, wd = wa * ea, wb * eb, wc * ec, wd * ed
+        ea, eb = simd.total(sa) - np.copysign(target, wa), simd.total(sb) - np.copysign(target, wb)
+        ec, ed = simd.total(sc) - np.copysign(target, wc), simd.total(sd) - np.copysign(target, wd)
+        wa, wb, wc, wd = abs(wa) * ea, abs(wb) * eb, abs(wc) * ec, abs(wd) * ed
         loss += wa * ea + wb * eb + wc * ec + wd * ed
         for k in range(0, width, LANES):
             x = simd.load(result, k, LANES) + wa * simd.load(other, a + k, LANES) + wb * simd.load(other, b + k, LANES)
@@ -81,7 +82,7 @@ def _solve_rows(
     for row in range(len(table)):
         p, penalty, spread = table[row], penalties[row], f32(1)
         for n in range(events.starts[row], events.starts[row + 1]):
-            spread += events.values[np.uint64(n)] * shares[np.uint32(events.indices[np.uint64(n)])]
+            spread += abs(events.values[np.uint64(n)]) * shares[np.uint32(events.indices[np.uint64(n)])]
         for k in range(len(p)):
             gradient[k], direction[k] = (spectrum[k] + penalty) * p[k], 0
         loss += flat_product(gradient, p, 0) - penalty * flat_product(p, p, 0)

@@ -43,7 +43,7 @@ def _over_events(
         offsets = tl.load(events[1] + n + places, within, 0).to(tl.int64) * WIDTH
         w = tl.load(events[2] + n + places, within, 0.0)
         q = tl.load(other + offsets + lanes, within & (lanes < WIDTH), 0.0)
-        errors = tl.sum(q * vector, 1, keep_dims=True) - target
+        errors, w = tl.sum(q * vector, 1, keep_dims=True) - tl.where(w < 0, -target, target), tl.abs(w)
         gradients, losses = gradients + w * errors * q, losses + w * errors * errors
         sizes += w * tl.sum(q * q, 1, keep_dims=True)
         n += BLOCK

@@ -219,7 +219,7 @@ def _origin_to_store(origin: Origin) -> Facts:
     """A reason for missing times is stored only if the source had times."""
     with speaking_flags():
         facts = origin._asdict() | {name: str(getattr(origin, name)) for name in ("why_no_times", "why_no_weights")}
-    del facts["columns"], facts["dropped"], facts["event_names"]
+    del facts["signed"], facts["columns"], facts["dropped"], facts["event_names"]
     if not facts.pop("unreadable_times"):
         del facts["why_no_times"]
     return facts

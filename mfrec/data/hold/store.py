@@ -49,7 +49,8 @@ class Origin(NamedTuple):
     unreadable_times: bool = False  # it had times, but they could not be used
     bare: bool = False  # it had no column of values, whatever it was read for
     repeats: Repeats = Repeats.RESOLVED
-    # The last three are only told to the user, and a prepared folder does not keep them.
+    # A prepared folder does not keep the last four.
+    signed: bool = False  # its values come from a column of weights, so negative ones count against their items
     columns: str = ""  # sentences that say which column got which role
     dropped: int = 0  # rows that the setting `missing` has dropped
     event_names: tuple[str, ...] = ()  # in a column that was not read, in a file without ratings

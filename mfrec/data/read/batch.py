@@ -12,7 +12,8 @@ from mfrec.config import Reading
 from mfrec.data.hold.ids import BadValue, Coded, IdMap, as_column, encode, to_arrow, type_name
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Origin
-from mfrec.data.read.roles import HEADER_WEIGHT, WRITTEN_TIME, ColumnFinder
+from mfrec.data.hold.weighting import signed_product
+from mfrec.data.read.roles import HEADER_WEIGHT, WRITTEN_TIME, ColumnFinder, Need
 from mfrec.data.read.times import is_blank, parse_times
 from mfrec.data.read.values import (
     NO_IDS,
@@ -101,7 +102,7 @@ def parse_batch(
             weights += [parse_weights(columns[HEADER_WEIGHT], HEADER_WEIGHT)] if HEADER_WEIGHT in columns else []
     except InputError as error:
         origin = origin._replace(why_no_weights=explain(error))
-    weight = functools.reduce(np.multiply, weights) if weights else None
+    weight = functools.reduce(signed_product, weights) if weights else None
     return Batch(
         Columns(user.codes, item.codes, value, weight, time),
         (user.names, item.names),
@@ -122,7 +123,8 @@ def with_origin(batch: Batch, finder: ColumnFinder) -> Batch:
         named_weights=finder.names_weights and weighted,
         event_weights=(finder.reading.weights or "") if weighted else "",
         named_columns=bool(finder.reading.columns),
-        counted=finder.found_counts,
+        counted=finder.found_counts or (finder.found_amounts and finder.need is Need.LISTS),
+        signed=finder.found_amounts,
         columns=finder.description(),
         event_names=tuple(sorted(finder.event_names)),
         ignored_events=finder.found_events and not finder.events,

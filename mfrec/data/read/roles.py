@@ -10,10 +10,12 @@ from mfrec.config import Reading
 from mfrec.errors import InputError, Message, Setting, warn
 
 ROLES = ("user", "item", "rating", "timestamp", "weight", "event")
+CATALOGUE_ROLES = ("available", "category", "boost")
 # A column that is taken for the weights by its header alone. Only lists use it, and it may well be something else.
 HEADER_WEIGHT = "header weight"
 # The times, where they are not parsed unless they must decide between repeated ratings.
 WRITTEN_TIME = "written time"
+_OF_OTHER_TABLES = tuple(f"{role}=" for role in ("title", *CATALOGUE_ROLES))
 Roles = dict[str, int]
 # Examples and advice that several messages give.
 IDS_BY_NAME = Setting("columns", "user=NAME,item=NAME")
@@ -73,6 +75,9 @@ _NAMES = {
         {"type"},
     ],
     "title": [{"title", "name"}, {noun + word for noun in _ITEMS.split() for word in ("title", "name")}],
+    "available": [{"available", "isavailable", "availability"}, {"instock", "isinstock"}, {"stock"}],
+    "category": [{"category"}, {"categoryid", "categoryname", "categories", "productcategory", "itemcategory"}],
+    "boost": [{"boost"}],
     "timestamp": [
         {"timestamp", "unixreviewtime", "unixtime", "unixtimestamp", "ts"},
         {"datetime", "ratedat", "daterated", "ratingdate", "reviewdate", "createdat", "eventtime"},
@@ -101,6 +106,11 @@ def _candidates(header: Sequence[str], role: str) -> list[int]:
     return hits if len(hits) == 1 else []
 
 
+def names_codes(name: str) -> bool:
+    """Whether numbers under this name are labels, and not quantities."""
+    return bool(re.search(r"(?i:(^|[_ .-])(id|code|zip|postcode)s?)$|[a-z](I[dD]|Code)s?$", name))
+
+
 def names_id(name: str) -> bool:
     return _plain(name) in _NAMES["user"][0] | _NAMES["item"][0]
 
@@ -111,7 +121,7 @@ def names_events(name: str) -> bool:
 
 
 def is_known_name(name: str) -> bool:
-    return any(_candidates([name], role) for role in _NAMES)
+    return any(_candidates([name], role) for role in _NAMES.keys() - CATALOGUE_ROLES)
 
 
 def find_column(header: Sequence[str], role: str) -> int | None:
@@ -134,6 +144,7 @@ class ColumnFinder:
         self.newest_wins = True  # whether times decide between repeated ratings
         self.keeps_written_times = False  # whether batches keep their unparsed times, to decide that later
         self.found_times = self.found_counts = self.found_events = False  # in any file so far
+        self.found_amounts = False  # whether a column of weights stands in for the ratings
         self.event_names: set[str] = set()  # in the first rows of files without ratings, where no setting reads them
         self.understood: dict[str, str] = {}  # the name of each role's column in the latest file
         self.left_out: list[str] = []  # and the names of its other columns
@@ -143,7 +154,9 @@ class ColumnFinder:
         self._of_pairs = (*ROLES[:2], *["timestamp"] * extras)
         self.positions: Roles = {}
         self.names: dict[str, str] = {}
-        self._words = words = [word.strip() for word in reading.columns.split(",")] if reading.columns else []
+        words = [word.strip() for word in reading.columns.split(",")] if reading.columns else []
+        # One command may read a catalogue and titles too, whose roles are named in the same setting.
+        self._words = words = [word for word in words if not word.startswith(_OF_OTHER_TABLES)]
         roles = [{"time": "timestamp"}.get(word.lower(), word.lower()) for word in words]
         if all(role in (*ROLES, "_", "-", "") for role in roles):
             self.positions = {self._stand_in(role, roles): n for n, role in enumerate(roles) if role in ROLES}
@@ -166,6 +179,7 @@ class ColumnFinder:
         """As in a header, a weight with no rating beside it is the rating. So is an event without `weights`."""
         unexplained = role == "event" and not self.events and self.need in (Need.RATINGS, Need.ANY)
         alone = "rating" not in roles and not {"weight", "event"} <= set(roles)
+        self.found_amounts |= alone and role == "weight"
         return "rating" if alone and (role == "weight" or unexplained) else role
 
     def for_lists(self, rated: bool) -> bool:
@@ -270,6 +284,7 @@ class ColumnFinder:
         if "weight" in names and names.index("weight") not in roles.values() and not self.names_weights:
             roles[HEADER_WEIGHT] = names.index("weight")
         self.found_counts |= "rating" in roles and names[roles["rating"]] in _COUNTS
+        self.found_amounts |= "rating" in roles and names[roles["rating"]] == "weight"
         self.found_events |= bool(_candidates(header, "event"))
         return self._needed(roles, where, others=sum(map(bool, names)) > len(roles))
 

@@ -10,19 +10,22 @@ from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from mfrec.config import Reading
 from mfrec.data.hold.escapes import ids_from_text
 from mfrec.data.hold.ids import BadValue, IdMap, as_column, encode, id_text, to_arrow
 from mfrec.data.hold.spelling import as_known
 from mfrec.data.read import headers
 from mfrec.data.read.delimited import without_quotes
-from mfrec.data.read.frames import Frame, collected, is_frame, labels_of
+from mfrec.data.read.frames import Frame, Series, collected, is_frame, labels_of
 from mfrec.data.read.lines import Shape, check_escapes, normalize, records
+from mfrec.data.read.roles import ROLES, find_column
 from mfrec.data.read.separators import head_of, separator_of_table
 from mfrec.data.read.sources import Source, open_sources, reading_from
 from mfrec.data.read.text import Chunk, check_lengths, read_chunks
 from mfrec.data.read.typed import json_objects
-from mfrec.errors import InputError, collecting_warnings
+from mfrec.errors import InputError, Message, collecting_warnings
 from mfrec.runtime.files import Paths
 
 
@@ -34,6 +37,15 @@ class Table(NamedTuple):
 
     def where(self, row: int) -> str:
         return f"{self.name}, line {self.lines[row]}" if self.lines else f"{self.name}, row {row + 1}"
+
+    def named(self, role: str, reading: Reading) -> int | None:
+        """The column that the setting `columns` names for this role, and else the one with a usual name."""
+        given, header = reading.named_columns.get(role), self.header or []
+        if given in header:
+            return header.index(given)
+        if given and role not in ROLES:  # a name for the user or the item may be meant for a file of ratings
+            raise InputError(Message("{} has no column {!r}, which {columns} names.", self.name, given))
+        return find_column(header, role)
 
     def known_share(self, column: int, known: IdMap) -> float:
         """Of the column's first values, the share that are among these ids."""
@@ -93,12 +105,21 @@ def _of_source(source: Source, encoding: str, needs_header: bool) -> Table:
         raise InputError(f"{source.name} is not a JSON list of objects.") from None
 
 
+def _as_list(column: Series) -> list[object]:
+    """Embeddings become NumPy arrays, as Python's floats would take eight times the memory."""
+    if hasattr(column, "iloc"):
+        return [None if absent else value for value, absent in zip(column.to_list(), column.isna(), strict=True)]
+    values = as_column(column, "value") if hasattr(column, "to_pylist") else column.to_arrow()
+    if pa.types.is_floating(getattr(values.type, "value_type", pa.null())) and "list" in str(values.type):
+        return list(values.to_numpy(zero_copy_only=False))
+    return values.to_pylist()
+
+
 def _of_frame(frame: Frame, name: str) -> Table:
     if getattr(getattr(frame, "index", None), "name", None) is not None:  # pandas, with its ids as the index
         frame = frame.reset_index(drop=frame.index.name in frame.columns)
     columns = [frame[label] for label in labels_of(frame)]
-    lists = [as_column(each, "value").to_pylist() if hasattr(each, "to_pylist") else each.to_list() for each in columns]
-    return Table(name, [*map(str, labels_of(frame))], lists)
+    return Table(name, [*map(str, labels_of(frame))], [*map(_as_list, columns)])
 
 
 def read_tables(source: Paths | Frame, encoding: str, needs_header: bool) -> Iterator[Table]:

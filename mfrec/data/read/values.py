@@ -20,10 +20,7 @@ def parse_ratings(values: object) -> np.ndarray:
 
 
 def parse_weights(values: object, role: str) -> np.ndarray:
-    weights = parse_numbers(as_column(values, role), role).astype(np.float32, copy=False)
-    if (negative := np.flatnonzero(weights < 0)).size:
-        raise BadValue(role, negative[0], f"is {weights[negative[0]]:g}, but a weight cannot be negative")
-    return weights
+    return parse_numbers(as_column(values, role), role).astype(np.float32, copy=False)
 
 
 def parse_events(values: object, weights: Mapping[str, float]) -> np.ndarray:

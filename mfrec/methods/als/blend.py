@@ -13,11 +13,10 @@ from mfrec.data.hold.splits import times_are_positions
 from mfrec.fitting.choices import Choices, fit_weights
 from mfrec.methods.als.examples import Examples, examples_of
 from mfrec.methods.als.settings import FEWEST, sample_of
-from mfrec.methods.als.trust import trusted
+from mfrec.methods.als.trust import DISCOUNTS, trusted
 from mfrec.model.blending.tables import neighbours_of
 from mfrec.model.parts import Blend, Neighbours, Strength
-from mfrec.model.parts.blend import BENDS, COLUMNS, DENSE, GATES, SPARSE, VECTORS
-from mfrec.model.parts.popularity import LEAST_WEIGHT
+from mfrec.model.parts.blend import BENDS, DENSE, GATES, SPARSE, VECTORS, plain_weights
 from mfrec.model.weights import Weights
 from mfrec.runtime.threads import cut, parallel, single_blas
 
@@ -29,7 +28,7 @@ PENALTY = 2.0  # users' worth of trust in the fixed weights
 FEWEST_USERS = 100  # who want one of their candidates. With fewer, the weights stay fixed.
 LEAST_REPEATS = 0.02  # of the wanted items. With fewer, seen items are scored like any others.
 CHUNK = 96  # users, whose candidates stay in the cache
-_IDEAL = np.cumsum(1 / np.log2(np.arange(2, 12)), dtype=np.float32)  # the best DCG@10, by the number of wanted items
+_IDEAL = np.cumsum(DISCOUNTS, dtype=np.float32)  # the best DCG@10, by the number of wanted items
 
 
 class Task(NamedTuple):
@@ -48,16 +47,9 @@ def split_of(events: Coo, run: Run) -> str | None:
     return run.split
 
 
-def plain_weights(config: Config) -> np.ndarray:
-    """Those that give the lists of a model without a blend."""
-    weights, trend = np.zeros((GATES, len(COLUMNS)), np.float32), max(config.trend or 0, LEAST_WEIGHT)
-    weights[0, [0, VECTORS]] = 4 / (1 + trend), 4 * trend / (1 + trend)
-    return weights
-
-
 def fixed_weights(config: Config, repeats: bool) -> np.ndarray:
     """Where learning starts, and what it is drawn toward."""
-    weights = plain_weights(config)
+    weights = plain_weights(config.trend)
     weights[0, VECTORS + 2] = 0.3
     for n, signal in enumerate(SPARSE):
         weights[0, DENSE + n * len(BENDS) + 1] = 0.1 if signal.table else 0.3 * repeats
@@ -112,7 +104,7 @@ def _learnt(tasks: list[Task], fixed: np.ndarray, config: Config) -> np.ndarray:
                 for part, task in zip(of_tasks, tasks, strict=True):
                     if task.split and len(part.columns):
                         slices.setdefault(task.split, []).append(part)
-                blend[:, used] = trusted(blend[:, used], plain_weights(config)[:, used], slices)
+                blend[:, used] = trusted(blend[:, used], plain_weights(config.trend)[:, used], slices)
     return blends
 
 

@@ -15,6 +15,7 @@ from mfrec.data.hold.events import Events
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.sparse import SparseRows
 from mfrec.data.hold.splits import held_out
+from mfrec.data.hold.weighting import only_wanted
 from mfrec.methods.als.loop import AlsLoop
 from mfrec.methods.als.settings import EPOCHS, HELD_OUT
 from mfrec.model.arrivals.addition import as_kept
@@ -95,7 +96,7 @@ def examples_of(sample: Coo, config: Config, split: str) -> tuple[Weights, Examp
     random, most = np.random.default_rng([config.seed, 12]), MOST_USERS // (1 + sample.has_repeats)
     mask = _held(sample, split, most, random)
     train, test = (replace(sample, columns=sample.columns[rows], layouts=None) for rows in (~mask, mask))
-    weights = model_of(train, config)
+    weights, test = model_of(train, config), only_wanted(test)
     held = as_kept(weights, config, test)
     kept = random.permutation(np.flatnonzero(held.item < len(weights.ids[1])))
     users = _known_users(weights, held[kept], most, random)

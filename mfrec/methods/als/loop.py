@@ -27,8 +27,8 @@ class AlsLoop(Loop):
         self.backend = open_als(self.job)
 
     def _strength(self, pairs: Coo) -> Strength:
-        if "weight" in pairs.optional and not pairs.mean_weight:
-            raise InputError("All the weights are 0, so there is nothing to train on.")
+        if "weight" in pairs.optional and pairs.columns.weight.max() <= 0:
+            raise InputError("All the weights are 0 or less, so there is nothing to train on.")
         strength = Strength.scaled_to(pairs.columns, self.config.damping, pairs.origin.event_weights)
         return strength.with_usual(next(self.ratings.batches(pairs.optional)))
 

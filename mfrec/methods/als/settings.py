@@ -15,6 +15,7 @@ from mfrec.data.hold.coo import Coo, in_memory, merged
 from mfrec.data.hold.sparse import SparseRows
 from mfrec.data.hold.splits import times_are_positions
 from mfrec.data.hold.store import Repeats
+from mfrec.data.hold.weighting import only_wanted
 from mfrec.errors import InputError, Message, Setting, warn
 from mfrec.fitting.search import Search, Step, Tried
 from mfrec.methods.als.halflife import best_newest_share
@@ -61,7 +62,8 @@ class _Slice:
 
     def __init__(self, sample: Coo, by: str, config: Config, run: Run) -> None:
         self.weight = TIME_WEIGHT if by == "time" else 1
-        self._train, held = (in_memory(merged(side)) for side in sample.split(HELD_OUT, config.seed + 2, by))
+        train, held = map(in_memory, sample.split(HELD_OUT, config.seed + 2, by))
+        self._train, held = (in_memory(merged(side)) for side in (train, only_wanted(held)))
         pairs = held.columns if run.relevant is None else held.columns[held.value >= np.float32(run.relevant)]
         users = np.random.default_rng([config.seed, 10]).permutation(np.unique(pairs.user))[:MOST_USERS]
         pairs, self._top = pairs[np.isin(pairs.user, users)], run.top or TOP
@@ -129,7 +131,7 @@ def fitted_to(events: Coo, asked: Config, config: Config, run: Run) -> Config:
     if asked.reg is not None or len(sample := sample_of(events, config.seed)) < FEWEST:
         return config
     if timed and asked.half_life is None:
-        share = best_newest_share(sample, run.top or TOP, config.seed)
+        share = best_newest_share(only_wanted(sample), run.top or TOP, config.seed)
         config = replace(config, half_life=half_life_of_newest(events.columns.time, share))
     cuts = [cut for cut in ([by] if by else ["time", "last"]) if cut != "last" or sample.summary.counts[0].max() > 1]
     slices = [_Slice(sample, cut, config, run) for cut in cuts]

@@ -8,19 +8,20 @@ That is the slice which it was fitted to, so with few users the gain is somewhat
 import numpy as np
 
 from mfrec.fitting.choices import Choices, fit_weights
+from mfrec.model.evaluation.ranking import discounts
 
 FEWEST_USERS = 10  # by whom a slice can judge
 LEAST_SHARE = 0.1  # which still breaks the plain score's near ties
 BETWEEN_WINDOWS = 0.1  # how far a gain moves from one window of time to the next, as on slices of training files
-_DISCOUNTS = 1 / np.log2(np.arange(2, 12))
+DISCOUNTS = discounts(10)
 
 
 def _ndcg(parts: list[Choices], weights: np.ndarray) -> np.ndarray:
     """Of each user, among their candidates."""
 
     def of(part: Choices) -> np.ndarray:
-        best = np.argsort(-np.where(np.isfinite(part.shifts), part.scores(weights), -np.inf), 1)[:, : len(_DISCOUNTS)]
-        return np.take_along_axis(part.targets, best, 1) @ _DISCOUNTS
+        best = np.argsort(-np.where(np.isfinite(part.shifts), part.scores(weights), -np.inf), 1)[:, : len(DISCOUNTS)]
+        return np.take_along_axis(part.targets, best, 1) @ DISCOUNTS
 
     return np.concatenate([*map(of, parts)])
 

@@ -17,10 +17,13 @@ from mfrec.fitting.initial import random_rows
 from mfrec.fitting.loop import Loop
 from mfrec.fitting.timing import empty_timeline
 from mfrec.model.parts import Spread, Time
+from mfrec.model.parts.encoding import SparseMatrix
 from mfrec.model.weights import Weights
 
 if TYPE_CHECKING:
     from mfrec.backends.cpu.gibbs.solver import GibbsSolver
+
+MOST_FEATURES = 1200
 
 
 class GibbsLoop(Loop):
@@ -57,7 +60,14 @@ class GibbsLoop(Loop):
 
 
 def _with_features(job: Job, features: BothFeatures) -> Job:
-    return replace(job, features=(features[0] and features[0].of_rated, features[1] and features[1].of_rated))
+    users, items = (side and _most_common(side.of_rated) for side in features)
+    return replace(job, features=(users, items))
+
+
+def _most_common(matrix: SparseMatrix) -> SparseMatrix:
+    """Each sweep takes the cube of the number of features in time, so the rarest of very many are left out."""
+    kept = np.sort(np.argsort(-matrix.getnnz(0), kind="stable")[:MOST_FEATURES])
+    return matrix if len(kept) == matrix.shape[1] else matrix[:, kept]
 
 
 def _time_of(sampler: "GibbsSolver") -> Time | None:

@@ -11,7 +11,7 @@ from mfrec.config import Config, Reading
 from mfrec.data.hold.coo import Coo, in_memory
 from mfrec.data.hold.outliers import clip_outliers, should_clip
 from mfrec.data.hold.store import Store
-from mfrec.data.ratings import Source, need_for, open_store
+from mfrec.data.ratings import READ_WITHOUT_WEIGHTS, Source, need_for, open_store
 from mfrec.data.read.doubts import check_no_code
 from mfrec.errors import InputError, Message, Text
 from mfrec.model.parts import Popularity, Strength
@@ -39,9 +39,7 @@ def admitted(
     timed = weights.now is not None or not config.objective.predicts_ratings
     store = open_store(source, reading, need_for(config.loss), timed, threads, solo, stored_weights)
     if stored_weights and store.origin.ignored_events:
-        raise InputError(
-            Message("These events were read without their weights. Read them again with {weights:{}}.", stored_weights)
-        )
+        raise InputError(READ_WITHOUT_WEIGHTS, Message("Read them again with {weights:{}}.", stored_weights))
     if weights.now is not None and (weights.timeline or strength):
         store.check_times_were_read()
     store = store.spelled_as(weights.ids)

@@ -4,7 +4,7 @@ import numpy as np
 
 from mfrec.data.hold.sparse import SparseRows
 from mfrec.model.blending.signals import Signals, Users
-from mfrec.model.parts.blend import BENDS, COLUMNS, DENSE, SPARSE, TASTES
+from mfrec.model.parts.blend import ALL, BENDS, COLUMNS, DENSE, SPARSE, TASTES
 
 
 def _sources(signals: Signals, user: Users, item: int) -> np.ndarray:
@@ -46,6 +46,9 @@ def explained(
     shares = np.zeros(len(items))
     shares[np.argsort(items)] = weights[0] * by_factors[1][np.argsort(by_factors[0])]
     shares += signals.likeness(items, item) * (views[:, TASTES] @ (weights[1 : 1 + len(TASTES)] * signals.tastes))
+    if signals.new_items and signals.new_items.mask[item]:
+        shares = signals.new_items.shares(items, views[:, ALL], item)
+        shares = shares * (terms[0] / (shares.sum() or 1))
     for term, sources in zip(terms[DENSE:].reshape(-1, len(BENDS)).sum(1), _sources(signals, user, item), strict=True):
         shares += term * sources / (sources.sum() or 1)
     totals = {name: float(terms[np.equal(COLUMNS, name)].sum()) for name in dict.fromkeys(COLUMNS)}

@@ -70,13 +70,14 @@ def summarise(
             for which in range(len(DECAYS)):
                 entry[LATELY + which] += strength * decayed[0, which]
         for n in range(first, size):
-            slots[found.items[n]], views[n, ALL], views[n, SEEN] = 0, np.sqrt(views[n, EVER]), 1
+            slots[found.items[n]], views[n, SEEN] = 0, 1
+            views[n, ALL] = np.copysign(np.sqrt(abs(views[n, EVER])), views[n, EVER])
             for which in range(len(DECAYS)):
                 views[n, LATELY + which] /= decayed[1, which]
         for view in range(LAST + 1):
             total = 1e-30
             for n in range(first, size):
-                total += views[n, view]
+                total += abs(views[n, view])
             for n in range(first, size):
                 views[n, view] /= total
         found.starts[user + 1] = size

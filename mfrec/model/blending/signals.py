@@ -9,9 +9,23 @@ import numpy as np
 from mfrec.data.hold.events import Events
 from mfrec.data.hold.sparse import SparseRows
 from mfrec.model.blending import signal_kernels as kernels
+from mfrec.model.blending.new_items import NewItems
 from mfrec.model.blending.signal_kernels import Histories, Plan, Room
 from mfrec.model.parts import Neighbours, Popularity, Strength
-from mfrec.model.parts.blend import ALL, BENDS, COLUMNS, DENSE, EVER, GATES, SEEN, SPARSE, TASTES, VECTORS, VIEWS
+from mfrec.model.parts.blend import (
+    ALL,
+    BENDS,
+    COLUMNS,
+    DENSE,
+    EVER,
+    GATES,
+    SEEN,
+    SPARSE,
+    TASTES,
+    VECTORS,
+    VIEWS,
+    plain_weights,
+)
 from mfrec.runtime.ndarrays import read_only
 
 SECOND_STEP = 64  # items that a table is applied to again
@@ -30,6 +44,7 @@ class Terms(NamedTuple):
     vectors: np.ndarray
     item_weights: np.ndarray
     sparse: SparseRows
+    new_vectors: np.ndarray | None = None  # these take the place of `vectors` for any items without events
 
 
 def _log_of(counts: np.ndarray) -> np.ndarray:
@@ -46,13 +61,14 @@ class Signals:
         self,
         factors: np.ndarray,
         counts: np.ndarray,
+        wanted_counts: np.ndarray,
         popularity: Popularity,
         strength: Strength,
         neighbours: Neighbours,
     ) -> None:
         self._factors, self._strength, self._popularity = read_only(factors), strength, popularity
         self.item_columns = np.array(
-            [popularity.offsets_at(1), _log_of(counts), _log_of(popularity.counts)], np.float32
+            [popularity.offsets_at(1), _log_of(wanted_counts), _log_of(popularity.counts)], np.float32
         )
         norms = np.sqrt(np.einsum("nk,nk->n", factors, factors))
         # Dividing by the typical norm makes a product with an item's factors about a cosine.
@@ -69,7 +85,8 @@ class Signals:
         self.tastes = np.isin(TASTES, self._views).astype(np.float32)
         bent = [DENSE + n * len(BENDS) + bend for n in used for bend in range(len(BENDS))]
         self.used_columns = np.r_[0, 1 + np.flatnonzero(self.tastes), VECTORS:DENSE, bent]  # the others are all zero
-        self._local = threading.local()
+        self._local, self._plain = threading.local(), plain_weights(popularity.weight)[0]
+        self.new_items = None if counts.all() else NewItems(self._factors, counts == 0)
 
     def _room(self) -> Room:
         if not hasattr(self._local, "room"):
@@ -82,8 +99,9 @@ class Signals:
 
     @functools.cached_property
     def item_table(self) -> np.ndarray:
-        """The factors and then the item columns, for one product with the vectors and item weights of many users."""
-        return np.column_stack([self._factors, self.item_columns.T])
+        """For one product with the terms of many users: the factors, any of new items apart, and the item columns."""
+        factors = self.new_items.apart() if self.new_items else [self._factors]
+        return np.column_stack([*factors, self.item_columns.T])
 
     def users(self, vectors: np.ndarray, events: Events) -> Users:
         """In a model with times, events that have none take place now, in their order."""
@@ -104,6 +122,12 @@ class Signals:
             gates[has_events, 2] = np.exp2(-ages.clip(min=0) / popularity.half_life)
         return Users(vectors, found, gates)
 
+    def weights(self, users: Users, blend: np.ndarray) -> np.ndarray:
+        """Each user's. The blend has learnt nothing about users who have only features, so they get the plain score."""
+        weights, starts = users.gates @ blend, users.histories.starts
+        weights[..., starts[1:] == starts[:-1], :] = self._plain
+        return weights
+
     def _vectors(self, users: Users, weights: np.ndarray) -> np.ndarray:
         """`weights` has a row for each user, of which this takes the columns that are products with the factors."""
         vectors, tastes = weights[:, :1] * users.vectors, weights[:, 1:VECTORS] * self.tastes
@@ -112,12 +136,14 @@ class Signals:
 
     def terms(self, users: Users, blend: np.ndarray) -> Terms:
         """`blend` is [GATES, COLUMNS]."""
-        weights, starts = users.gates @ blend, users.histories.starts
+        weights, starts = self.weights(users, blend), users.histories.starts
         most = int(np.minimum((starts[1:] - starts[:-1] + SECOND_STEP) * (self._longest + 1), len(self._factors)).sum())
         found = SparseRows(np.zeros_like(starts), np.empty(most, np.int32), np.empty(most, np.float32))
         kernels.score(users.histories, self._tables, self._plan, _sparse_part(weights), self._room(), found)
         sparse = SparseRows(found.starts, found.indices[: found.starts[-1]], found.values[: found.starts[-1]])
-        return Terms(self._vectors(users, weights), weights[:, VECTORS:DENSE], sparse)
+        vectors = self._vectors(users, weights)
+        new_vectors = self.new_items.vectors(users.histories, vectors) if self.new_items else None
+        return Terms(vectors, weights[:, VECTORS:DENSE], sparse, new_vectors)
 
     def _write_dense(self, users: Users, asked: SparseRows, columns: np.ndarray) -> None:
         alone = np.eye(VECTORS, dtype=np.float32)[:, None].repeat(len(users.vectors), 1)
@@ -153,7 +179,13 @@ class Signals:
         """[pairs, COLUMNS]: each column times its weight. A seen item has those of the only lists that can hold it."""
         columns = self.columns(users, asked)
         is_seen = columns[:, DENSE] > 0  # the first sparse signal
-        return columns * (users.gates @ blends)[(is_seen | with_seen).astype(int), asked.row_of_each()]
+        weights, row = self.weights(users, blends), asked.row_of_each()
+        terms = columns * weights[(is_seen | with_seen).astype(int), row]
+        if self.new_items and (new := self.new_items.mask[asked.indices]).any():
+            vectors = self.new_items.vectors(users.histories, self._vectors(users, weights[int(with_seen)]))
+            terms[new, :VECTORS] = 0
+            terms[new, 0] = np.einsum("nk,nk->n", vectors[row[new]], self._factors[asked.indices[new]])
+        return terms
 
     def likeness(self, items: np.ndarray, item: int) -> np.ndarray:
         """What each of these adds to a taste's signal for the item, if it has the weight 1."""

@@ -67,6 +67,7 @@ def _again(events: Events, items: int) -> SparseRows:
 
 
 def neighbours_of(events: Events, strength: Strength, items: int, threads: int) -> Neighbours:
+    events = strength.wanted(events)
     tables = _counted(events, strength, items, np.arange(items), threads)
     if len(events.pairs.item) < len(events.item):
         tables["again"] = _again(events, items)
@@ -77,7 +78,7 @@ def neighbours_of(events: Events, strength: Strength, items: int, threads: int) 
 
 def refreshed(old: Neighbours, events: Events, strength: Strength, asked: np.ndarray, threads: int) -> Neighbours:
     """With the counted rows of these items made anew. EASE cannot be made in part, so it stays."""
-    items = len(old.tables["together"].starts) - 1
+    events, items = strength.wanted(events), len(old.tables["together"].starts) - 1
     fresh = _counted(events, strength, items, asked, threads)
     again = {"again": _again(events, items)} if "again" in old.tables else {}
     return Neighbours(

@@ -11,6 +11,7 @@ from mfrec.config import Config, Ranking, Run
 from mfrec.data.hold.coo import in_memory, merged
 from mfrec.data.hold.record import Columns
 from mfrec.data.hold.store import Store
+from mfrec.data.hold.weighting import only_wanted
 from mfrec.errors import InputError, Message, warn
 from mfrec.model.evaluation.errors import errors_of, errors_of_own_biases
 from mfrec.model.evaluation.estimates import Estimates, figures
@@ -78,7 +79,9 @@ class Evaluator:
 
     def _relevant(self, ratings: Store, run: Run) -> tuple[RelevantPairs, np.ndarray]:
         """The pairs that have a rating of at least `run.relevant`, and the model's index for each of their users."""
-        pairs, (users, items) = in_memory(merged(ratings)).columns.only(()), self.weights.indices(ratings)
+        if not len(wanted := only_wanted(in_memory(ratings))):
+            raise InputError("All the held-out events are returns or dislikes, so no list can have a hit.")
+        pairs, (users, items) = in_memory(merged(wanted)).columns.only(()), self.weights.indices(ratings)
         if run.relevant is not None and not len(pairs := pairs[pairs.value >= np.float32(run.relevant)]):
             highest = ratings.summary.high
             raise InputError(
@@ -102,17 +105,17 @@ class Evaluator:
         from mfrec.model.evaluation.own_items import own_items
 
         weights, recommender, options = self.weights, self._recommender, Ranking(run.top, 0, run.include_seen)
-        (relevant, users), counts, repeats = self._relevant(ratings, run), weights.items.counts, self._repeats(ratings)
+        (relevant, users), counts, repeats = self._relevant(ratings, run), weights.wanted_counts, self._repeats(ratings)
         ours = self._quality(relevant, users, options).figures()
         baselines = {"popularity": recommender.most_popular(users, counts, options)}
         if (popularity := weights.part(Popularity)) and popularity.timed:
             baselines["recent"] = recommender.most_popular(users, popularity.counts, options)
         found: dict[str, Any] = {"top": options.top, "include_seen": run.include_seen, "repeats": repeats}
-        if weights.events and repeats and repeats > MANY_REPEATS * len(ratings):
+        if weights.wanted_events and repeats and repeats > MANY_REPEATS * len(ratings):
             other = self._quality(relevant, users, replace(options, include_seen=not run.include_seen)).figures()
             found["with_seen"], found["without_seen"] = (ours, other) if run.include_seen else (other, ours)
             scorer, unseen = recommender.scorer, recommender.most_popular(users, counts, Ranking(run.top))
-            lists = own_items(weights.events, users, counts, map(scorer.on_host, unseen))
+            lists = own_items(weights.wanted_events, users, counts, map(scorer.on_host, unseen))
             baselines["own_items"] = (batch._replace(items=scorer.arrays.asarray(batch.items)) for batch in lists)
         return found | ours | {name: relevant.quality(lists, counts).figures() for name, lists in baselines.items()}
 

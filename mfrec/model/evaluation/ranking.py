@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from mfrec.runtime.arrays import Array
 
 
+def discounts(top: int) -> np.ndarray:
+    """What a hit adds to the DCG at each rank."""
+    return 1 / np.log2(np.arange(top) + 2)
+
+
 class Quality(NamedTuple):
     """Of one list for each test user."""
 
@@ -31,7 +36,7 @@ class RelevantPairs:
         self.users, position = np.unique(user, return_inverse=True)  # those whose lists are to be measured
         relevant, self._top, self._arrays = SparseRows.from_pairs(position, item, len(self.users)), top, scorer.arrays
         possible = np.minimum(wanted := np.diff(relevant.starts), top)
-        ideal = np.cumsum(1 / np.log2(np.arange(possible.max(initial=0)) + 2))[possible - 1]
+        ideal = np.cumsum(discounts(possible.max(initial=0)))[possible - 1]
         self._hits, self._wanted, self._ideal = scorer.hit_finder(relevant), *map(self._arrays.asarray, (wanted, ideal))
 
     def by_user(self, lists: "Lists") -> "Array":

@@ -11,12 +11,13 @@ from mfrec.data.disk.writers import write_csv, write_parquet, write_tables
 from mfrec.data.hold.events import Events
 from mfrec.data.hold.ids import IdMap, to_arrow, to_numpy
 from mfrec.data.hold.sparse import SparseRows
-from mfrec.errors import InputError, Message, warn
+from mfrec.errors import InputError, Message, suggest, warn
 from mfrec.model.frames import typed
+from mfrec.model.parts import Blend
 from mfrec.model.parts.base import SIDES
-from mfrec.model.weights import Side, Weights
+from mfrec.model.weights import NO_SEEN_ITEMS, Side, Weights
 from mfrec.objectives.scale import Scale
-from mfrec.runtime.files import PathLike, replacing
+from mfrec.runtime.files import PathLike, check_writable, replacing
 from mfrec.runtime.outputs import LIBMF, TABLE, VECTORS, Output
 from mfrec.runtime.threads import cut
 
@@ -53,6 +54,22 @@ def export_parquet(weights: Weights, path: PathLike, keep_ids: bool, include_see
                 columns["seen"] = pa.LargeListArray.from_arrays(seen.starts, weights.items.ids.take(seen.indices).names)
             yield pa.table(columns)
 
+    with replacing(path, VECTORS) as temporary:
+        write_parquet(temporary, tables())
+
+
+def export_plain(weights: Weights, path: PathLike) -> None:
+    """The items' factors as they are, so that their cosines are those of `similar`."""
+
+    def tables() -> Iterator[pa.Table]:
+        ids, factors, _, counts = weights.items
+        for rows in cut(len(ids), 1 << 15):
+            column = pa.FixedSizeListArray.from_arrays(factors[rows].astype(np.float32).ravel(), factors.shape[1])
+            names = ids.names[rows].cast(pa.string())
+            yield pa.table({"kind": ["item"] * len(names), "id": names, "vector": column, "ratings": counts[rows]})
+
+    if not weights.items.factors.shape[1]:
+        raise InputError("This model has no factors, so its items have no plain vectors.")
     with replacing(path, VECTORS) as temporary:
         write_parquet(temporary, tables())
 
@@ -131,3 +148,24 @@ def export_libmf(weights: Weights, path: PathLike, keep_ids: bool, include_seen:
 
 
 EXPORTS = {"libmf": export_libmf, "parquet": export_parquet}
+
+
+def export(weights: Weights, path: PathLike, format: str, keep_ids: bool, include_seen: bool, plain: bool) -> None:
+    if format not in EXPORTS:
+        raise InputError(f"Unknown format {format!r}. {suggest(str(format), EXPORTS)}")
+    if plain and (format != "parquet" or include_seen):
+        raise InputError(
+            Message("{plain:True} writes only items, as {format:parquet} and without {include_seen:True}.")
+        )
+    if include_seen and weights.seen is None:
+        raise InputError(Message("{}, so it has no seen items to include.", NO_SEEN_ITEMS))
+    for file, output in files_of(path, format, include_seen).items():
+        check_writable(file, output)
+    if plain:
+        return export_plain(weights, path)
+    if weights.part(Blend):
+        warn(
+            Message("Vectors hold only this model's factors and popularity, and give the lists of {blend:False}."),
+            "They leave out what follows what, what goes together, and what a user takes again.",
+        )
+    EXPORTS[format](weights, path, keep_ids, include_seen)

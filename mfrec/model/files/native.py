@@ -16,7 +16,7 @@ from mfrec.runtime.files import Guard, PathLike
 from mfrec.runtime.ndarrays import all_finite
 from mfrec.runtime.tensorfile import Facts, Format, Tensors, as_trained, expect, stored_config
 
-MODEL = Format("model", 7, checked_from=3, output=outputs.MODEL)
+MODEL = Format("model", 8, checked_from=3, output=outputs.MODEL)
 Contents = tuple[Weights, Config, list[Facts]]  # the last is the history
 
 
@@ -26,6 +26,7 @@ def write_model(path: PathLike, model: Contents, guard: Guard | None = None) -> 
     facts |= {name: value if math.isfinite(value) else None for name, value in weights.scale._asdict().items()}
     facts |= {"signs": True} if weights.signs else {}
     facts |= {"batches": weights.batches} if weights.batches else {}
+    facts |= {"trained_at": weights.trained_at, "updated_at": weights.updated_at}
     for name, ids, counts in zip(SIDES, weights.ids, weights.counts, strict=True):
         tensors |= ids.tensors(name) | {f"{name}_counts": counts}
     tensors |= weights.events.tensors() if weights.events else {}
@@ -61,7 +62,9 @@ def _parse(tensors: Tensors, facts: Facts) -> Contents:
     parts = tuple(filter(None, (kind.load(Stored(tensors, facts, sizes, config)) for kind in PARTS)))
     events = Events.from_tensors(tensors, *sizes) if "seen_starts" in tensors else None
     signs, batches = bool(facts.get("signs")), tuple(map(str, facts.get("batches", ())))
-    weights = Weights(ids, counts, parts, scale, events, (user_type, item_type), chances, signs, batches)
+    moments = [None if facts.get(name) is None else float(facts[name]) for name in ("trained_at", "updated_at")]
+    expect(all(0 <= (moment or 0) < 1e11 for moment in moments), "time of training")
+    weights = Weights(ids, counts, parts, scale, events, (user_type, item_type), chances, signs, batches, *moments)
     expect(weights.part(Strength) or not config.objective.uses_strength, "facts of lists")
     if weights.part(Blend):
         _check_blended(weights)

@@ -1,128 +1,184 @@
-"""Which items a list may hold."""
+"""Which items a list may hold, how many of each category, and what is added to their scores."""
 
+import copy
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from mfrec.config import Rule
-from mfrec.errors import InputError, remark, warn
+from mfrec.config import Ranking, Reading
+from mfrec.data.read.catalogue import Catalogue
+from mfrec.errors import InputError, Message, remark, warn
 from mfrec.model.weights import Side
 
-Id = str | int
-Ids = Id | Iterable[Id]  # one, or a sequence such as a list, an array or a column of a frame
-Categories = Mapping[Id, Hashable]  # by item
-Found = tuple[np.ndarray, np.ndarray]  # items and their scores, best first
+if TYPE_CHECKING:
+    from mfrec.model.lists.selection import Caps, Found
+
 _MOST_REMEMBERED = 32  # lists for unknown users that a filter keeps
 
 
-def find_items(items: Side, ids: object, role: str) -> np.ndarray:
+def find_ids(side: Side, ids: object, role: str) -> np.ndarray:
     """The indices of the ids that the model knows, rising and distinct."""
     if isinstance(ids, Mapping) and any(isinstance(value, list | tuple | set | np.ndarray) for value in ids.values()):
         raise InputError(f"The {role}s must be a sequence of ids. Only recommend takes a dict of each user's own.")
-    indices = items.ids.find_few([ids] if isinstance(ids, str | int) else ids, role)
-    known = np.sort(indices[indices < len(items.ids)])
+    indices = side.ids.find_few([ids] if isinstance(ids, str | int) else ids, role)
+    known = np.sort(indices[indices < len(side.ids)])
     if len(indices) and not len(known):
-        warn(f"No {role} is known to the model, whose items have ids such as {items.ids.names[0].as_py()!r}.")
+        warn(f"No {role} is known to the model, which has ids such as {side.ids.names[0].as_py()!r}.")
     elif len(known) < len(indices):
         remark(f"{len(indices) - len(known):,} {role}(s) are unknown to the model.")
     return known if (known[1:] != known[:-1]).all() else np.unique(known)
 
 
-class ItemFilter:
-    """From `Model.filter`. Give it as `candidates`, as often as you like and from any thread."""
+class Limits(NamedTuple):
+    """The arguments that make a filter, beside those of a Ranking."""
 
-    def __init__(self, items: Side, indices: np.ndarray, categories: np.ndarray | None = None, cap: int = 0) -> None:
-        self.indices, self.categories = indices, categories  # the allowed items, rising; a code for each item, or -1
-        self._items, self._cap = items, cap
-        self._remembered: dict[int, Found] = {}
+    candidates: object = None
+    exclude: object = None
+    categories: Mapping[Any, Hashable] | None = None
+    catalogue: object = None  # a path, a frame, a Catalogue, or a filter that was made of one
+    reading: Reading | None = None  # of the catalogue
+
+
+class ItemFilter:
+    """From `Model.filter`. Give it as `candidates` or `catalogue`, as often as you like and from any thread."""
+
+    def __init__(self, side: Side, indices: np.ndarray, role: str = "item") -> None:
+        self._side, self._role, self.indices = side, role, indices  # the allowed ones, rising
+        self.boosts: np.ndarray | None = None  # float32 for each item
+        self.offers_new = False  # the user has asked for these items, so those without ratings may be similar too
+        self.description = ""  # of its catalogue
+        self._categories: np.ndarray | None = None  # as Caps has them
+        self._cap: int | None = None
+        self._remembered: dict[tuple[int, int | None], Found] = {}
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __repr__(self) -> str:
-        return f"<ItemFilter: {len(self):,} of {len(self._items.ids):,} items>"
+        return f"<ItemFilter: {len(self):,} of {len(self._side.ids):,} items>"
 
     @functools.cached_property
     def barriers(self) -> np.ndarray:
-        """0 for each item that may be listed, and -inf for the others."""
-        barriers = np.full(len(self._items.ids), -np.inf, np.float32)
-        barriers[self.indices] = 0
+        """The boost of each item that may be listed, and -inf for the others."""
+        barriers = np.full(len(self._side.ids), -np.inf, np.float32)
+        barriers[self.indices] = 0 if self.boosts is None else self.boosts[self.indices]
         return barriers
 
+    @functools.cached_property
+    def rated_and_new(self) -> tuple[np.ndarray, np.ndarray]:
+        is_new = self._side.counts[self.indices] == 0
+        return self.indices[~is_new], self.indices[is_new]
+
+    @functools.cached_property
+    def _category_sizes(self) -> np.ndarray:
+        """The first is the number of items without a category."""
+        assert self._categories is not None
+        return np.bincount(self._categories[self.indices] + 1, minlength=1)
+
+    @property
+    def caps(self) -> "Caps":
+        from mfrec.model.lists.selection import NO_CAPS, Caps
+
+        return Caps(self._categories, self._cap) if self._cap and self._categories is not None else NO_CAPS
+
+    def attainable(self, top: int) -> int:
+        """The length that a list can reach under the caps. Kernels prune well only once a list is full."""
+        if not self._cap:
+            return top
+        return max(1, min(top, int(self._category_sizes[0] + self._category_sizes[1:].clip(max=self._cap).sum())))
+
     def _with(self, indices: np.ndarray) -> "ItemFilter":
-        return ItemFilter(self._items, indices, self.categories, self._cap)
+        other = ItemFilter(self._side, indices, self._role)
+        other.boosts, other.offers_new, other.description = self.boosts, self.offers_new, self.description
+        other._categories, other._cap = self._categories, self._cap
+        return other
 
     def without(self, items: np.ndarray) -> "ItemFilter":
         return self._with(self.indices[~np.isin(self.indices, items, kind="table")])
 
     def among(self, items: np.ndarray) -> "ItemFilter":
-        return self._with(np.unique(items[self.barriers[items] == 0]).astype(np.int32))
+        return self._with(np.unique(items[self.barriers[items] > -np.inf]).astype(np.int32))
 
-    def within(self, other: "ItemFilter") -> "ItemFilter":
-        return self if len(other) == len(self._items.ids) else self._with(np.intersect1d(self.indices, other.indices))
+    def _own(self, other: Self) -> Self:
+        if other._side is not self._side:
+            raise InputError("This filter was made by another model. Make it again with this one's filter method.")
+        return other
 
-    def narrowed(
-        self,
-        candidates: object = None,
-        exclude: object = None,
-        min_ratings: int | None = 0,
-        categories: Categories | None = None,
-        per_category: int | None = None,
-    ) -> "ItemFilter":
-        """Candidates, which may be a filter, take the place of our items. Without limits, nothing is copied."""
-        found, items = self, self._items
-        if isinstance(candidates, ItemFilter):
-            if candidates._items is not items:
-                raise InputError("This filter was made by another model. Make it again with this one's filter method.")
-            found = candidates
-        elif candidates is not None:
-            found = self._with(find_items(items, candidates, "candidate"))
-        if exclude is not None:
-            found = found.without(find_items(items, exclude, "excluded item"))
-        if min_ratings:
-            found = found._with(found.indices[items.counts[found.indices] >= min_ratings])
-        if categories is None and per_category is None:
+    def of_candidates(self, candidates: object) -> "ItemFilter":
+        """Those of our items that are candidates. A filter's caps and boosts apply unless we have our own."""
+        if not isinstance(candidates, ItemFilter):
+            found = self.among(find_ids(self._side, candidates, "candidate"))
+            found.offers_new = True
             return found
-        is_mapping = hasattr(categories, "items") and not hasattr(categories, "columns")
-        if categories is None or per_category is None or not is_mapping:
-            raise InputError("Give both categories, as {item: category}, and per_category, the most items of each.")
-        cap = Rule(int, "", "", 1).check("per_category", per_category)
-        return ItemFilter(items, found.indices, _codes(items, dict(categories.items())), cap)
+        if self.boosts is None and self._categories is None and len(self) == len(self._side.ids):
+            return self._own(candidates)
+        found = self.among(self._own(candidates).indices)
+        found.offers_new |= candidates.offers_new
+        found.boosts = candidates.boosts if self.boosts is None else self.boosts
+        if not self._cap and candidates._categories is not None:
+            found._categories, found._cap = candidates._categories, candidates._cap
+        return found
 
-    def capped(self, best: Callable[[int], Found], top: int) -> Found:
-        """Ever longer lists from `best` are thinned by the caps on categories, until enough is left."""
-        if self.categories is None:
-            return best(top)
-        count = 4 * top
-        while True:
-            items, scores = best(count)
-            codes = self.categories[items]
-            order = np.argsort(codes, kind="stable")
-            ranks = np.arange(len(items)) - np.searchsorted(codes[order], codes[order])  # within each category
-            kept = np.sort(order[(ranks < self._cap) | (codes[order] < 0)])[:top]
-            if len(kept) == top or len(items) < count:
-                return items[kept], scores[kept]
-            count *= 4
+    def _stocked(self, catalogue: object, reading: Reading | None) -> "ItemFilter":
+        if isinstance(catalogue, ItemFilter):
+            return self._own(catalogue)
+        catalogue = catalogue if isinstance(catalogue, Catalogue) else Catalogue(catalogue, reading or Reading())
+        stock = catalogue.stock(self._side.ids)
+        found = self._with(self.indices if stock.available is None else self.indices[stock.available[self.indices]])
+        found.boosts, found.offers_new, found.description = stock.boosts, stock.available is not None, stock.description
+        found._categories = None if stock.categories is None else _largest_first(stock.categories)
+        if not len(found):
+            warn("The catalogue has no item of the model as available, so all lists are empty.")
+        return found
 
-    def remembered(self, popular: Callable[[np.ndarray, int], Found], count: int) -> Found:
+    def limited(self, limits: Limits, options: Ranking) -> "ItemFilter":
+        """Without any limits, nothing is copied."""
+        found = self if limits.catalogue is None else self._stocked(limits.catalogue, limits.reading)
+        if limits.candidates is not None:
+            found = found.of_candidates(limits.candidates)
+        if limits.exclude is not None:
+            found = found.without(find_ids(self._side, limits.exclude, f"excluded {self._role}"))
+        if options.min_ratings is not None:
+            found = found._with(found.indices[self._side.counts[found.indices] >= options.min_ratings])
+            found.offers_new = True
+        if limits.categories is not None:
+            found = found._with(found.indices)
+            found._categories = _codes(self._side, limits.categories, options.per_category)
+        if options.per_category is None:
+            return found
+        if found._categories is None:
+            raise InputError(Message("{per_category} needs a {catalogue} with a column 'category'."))
+        capped = copy.copy(found)  # which shares what has been worked out for its items
+        capped._cap = options.per_category
+        return capped
+
+    def remembered(self, popular: Callable[["ItemFilter", int], "Found"], top: int) -> "Found":
         """The list for unknown users, which is made once for each length."""
-        if (found := self._remembered.get(count)) is None:
-            found = popular(self.indices, count)
+        if (found := self._remembered.get((top, self._cap))) is None:
+            found = popular(self, top)
             if len(self._remembered) < _MOST_REMEMBERED:
-                self._remembered[count] = found
+                self._remembered[top, self._cap] = found
         return found
 
 
-def _codes(items: Side, categories: dict[Id, Hashable]) -> np.ndarray:
+def _largest_first(codes: np.ndarray) -> np.ndarray:
+    ranks = np.argsort(np.argsort(-np.bincount(codes[codes >= 0]), kind="stable"))
+    return np.append(ranks, -1).astype(np.int32)[codes]
+
+
+def _codes(items: Side, categories: Mapping[Any, Hashable], cap: int | None) -> np.ndarray:
     """An item has no category if that is None, NaN or pandas' NA, the last two of which do not equal themselves."""
-    codes, numbers = np.full(len(items.ids) + 1, -1, np.int32), dict[Hashable, int]()
+    if cap is None or not hasattr(categories, "items") or hasattr(categories, "columns"):
+        raise InputError("Give both categories, as {item: category}, and per_category, the most items of each.")
+    given, codes, numbers = dict(categories.items()), np.full(len(items.ids) + 1, -1, np.int32), dict[Hashable, int]()
     try:
         found = [
             -1 if name is None or str(name == name) != "True" else numbers.setdefault(name, len(numbers))
-            for name in categories.values()
+            for name in given.values()
         ]
     except TypeError:
         raise InputError("Each item takes one category, such as a text or a number.") from None
-    codes[items.ids.lookup(list(categories), "item")] = found
-    return codes
+    codes[items.ids.lookup(list(given), "item")] = found
+    return _largest_first(codes[:-1])

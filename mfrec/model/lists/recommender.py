@@ -1,11 +1,11 @@
-"""The one maker of lists, in dense indices: for many users, for one user, for a visitor, and of similar items.
+"""The one maker of lists, in dense indices: for many users, for one user, and for a visitor.
 
 Many users go through a product of matrices, on the CPU or a GPU, and one through a scan. Scores that depend on a user's
 events are worked out first: the product has them added, and the scan takes them as part of the items' offsets.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,19 +13,23 @@ import numpy as np
 from mfrec.config import Config, Ranking
 from mfrec.data.hold.events import Events
 from mfrec.data.hold.sparse import SparseRows
+from mfrec.data.read.features import features_of_one
 from mfrec.errors import InputError, Message, warn
 from mfrec.model.arrivals.foldin import UserFitter
-from mfrec.model.lists.filters import Found, ItemFilter
-from mfrec.model.lists.scan import NO_SKETCH, Sketch, best_for
+from mfrec.model.blending.signals import Terms
+from mfrec.model.lists.filters import ItemFilter
+from mfrec.model.lists.related import Related
+from mfrec.model.lists.scan import NO_SKETCH, WORTH_A_SKETCH, Sketch, best_for
+from mfrec.model.lists.selection import Found, highest
 from mfrec.model.lists.topn import Lists, Queries, Scorer
-from mfrec.model.parts import Blend
+from mfrec.model.parts import Blend, Strength
+from mfrec.model.parts.encoding import encoded
 from mfrec.model.weights import NO_SEEN_ITEMS, Weights
 from mfrec.runtime.cuda.driver import require_torch
-from mfrec.runtime.threads import cut
 
 NOTHING = np.empty(0, np.int32)
 POPULAR_POOL = 100  # an unknown user's list is drawn from at least this many of the most rated items
-WORTH_A_SKETCH = 2000  # items to scan
+FEATURES_AS_EVENTS = 5  # a visitor's features count half once the visitor has this many events
 
 
 class User(NamedTuple):
@@ -45,16 +49,9 @@ def open_scorer(backend: str) -> Scorer:
     return CudaScorer()
 
 
-def _highest(values: np.ndarray, count: int) -> np.ndarray:
-    """Their places, from the highest down. Ties keep their order."""
-    places = np.arange(len(values))
-    if len(values) > count:
-        places = np.flatnonzero(values >= np.partition(values, -count)[-count])
-    return places[np.argsort(-values[places], kind="stable")[:count]]
-
-
 class Recommender:
     def __init__(self, weights: Weights, config: Config, backend: str = "cpu") -> None:
+        self._nonnegative = config.nonnegative
         self.weights, self._loss, self.scorer = weights, config.objective, open_scorer(backend)
         self._vectors, self._user_offsets = weights.vectors(), weights.user_offsets()
         self.fitter, self._blend = UserFitter(weights, config), weights.part(Blend)
@@ -70,8 +67,17 @@ class Recommender:
         if self.weights.seen is None and not options.include_seen:
             warn(Message("{}, so items that a user has rated cannot be left out.", NO_SEEN_ITEMS))
 
+    def _rejected_in(self, events: Events | None) -> SparseRows | None:
+        """What each user has returned or disliked, which is not listed even among seen items."""
+        mask = strength.rejected(events) if events and (strength := self.weights.part(Strength)) else None
+        return None if events is None or mask is None else events.where(mask).seen
+
+    @functools.cached_property
+    def _rejected(self) -> SparseRows | None:
+        return self._rejected_in(self.weights.events)
+
     def _skipped(self, options: Ranking) -> SparseRows | None:
-        return None if options.include_seen else self.weights.seen
+        return self._rejected if options.include_seen else self.weights.seen
 
     def lists(self, users: np.ndarray, options: Ranking, allowed: ItemFilter) -> Iterator[Lists]:
         """In the scorer's arrays, with unclipped predictions as their scores. An unknown user gets the popular list."""
@@ -82,11 +88,11 @@ class Recommender:
             return
         cold, popular = users == len(self._user_offsets), None
         if cold.any():
-            items, scores = self._popular(allowed.indices, options.top)
+            items, scores = allowed.remembered(self._popular, options.top)
             popular = arrays.asarray(items, arrays.xp.int32), arrays.asarray(scores)
         cold, user_offsets = arrays.asarray(cold), arrays.asarray(self._user_offsets.take(users, mode="clip"))
         queries = Queries(self._vectors.table, users, self._skipped(options), self._vectors.unit)
-        for lists in self._best(queries, allowed.barriers, options):
+        for lists in self._best(queries, allowed, options):
             lists.scores[:] += user_offsets[lists.rows, None]
             if popular:
                 rows, size = cold[lists.rows], len(popular[0])
@@ -95,43 +101,32 @@ class Recommender:
             lists.scores[:] += self.weights.scale.mean
             yield lists
 
-    def _best(self, queries: Queries, barriers: np.ndarray, options: Ranking) -> Iterator[Lists]:
+    def _best(self, queries: Queries, allowed: ItemFilter, options: Ranking) -> Iterator[Lists]:
         def adjust(users: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, SparseRows]:
             assert self.weights.events
-            vectors, item_weights, added = self._terms(vectors, self.weights.events.of(users), options)
-            return np.column_stack([vectors, item_weights]), added
+            terms = self._terms(vectors, self.weights.events.of(users), options)
+            new = [] if terms.new_vectors is None else [terms.new_vectors]
+            return np.column_stack([terms.vectors, *new, terms.item_weights]), terms.sparse
 
         queries = queries._replace(adjust=adjust) if self._by_events else queries
-        if self._blend:
-            return self.scorer.best(queries, self.weights.signals.item_table, barriers, options.top)
-        return self.scorer.best(queries, self._factors, self._offsets + barriers, options.top)
+        table = self.weights.signals.item_table if self._blend else self._factors
+        offsets = allowed.barriers if self._blend else self._offsets + allowed.barriers
+        return self.scorer.best(queries, table, offsets, allowed.attainable(options.top), allowed.caps)
 
-    def _terms(
-        self, vectors: np.ndarray, events: Events, options: Ranking
-    ) -> tuple[np.ndarray, np.ndarray, SparseRows]:
-        """The vectors to use, the weights of the blend's item columns, and the sparse scores."""
+    def _terms(self, vectors: np.ndarray, events: Events, options: Ranking) -> Terms:
         if not self._blend:
-            return vectors, vectors[:, :0], self.weights.sparse_scores(events.seen)
+            return Terms(vectors, vectors[:, :0], self.weights.sparse_scores(events.seen))
         signals = self.weights.signals
         terms = signals.terms(signals.users(vectors, events), self._blend.weights[int(options.with_seen)])
-        return (
-            terms._replace(sparse=terms.sparse.plus(self.weights.sparse_scores(events.seen)))
-            if self.weights.sparse_parts
-            else terms
-        )
+        if not self.weights.sparse_parts:
+            return terms
+        return terms._replace(sparse=terms.sparse.plus(self.weights.sparse_scores(events.seen)))
 
     def _lists_of_seen(self, users: np.ndarray, options: Ranking, allowed: ItemFilter) -> Iterator[Lists]:
         """Each user has candidates of their own, so they go one by one. An unknown one has none."""
-        top = min(options.top, len(self._factors))
-        for rows in cut(len(users), max(1, 50_000 // top)):
-            items, scores = (
-                np.full((len(users[rows]), top), -1, np.int32),
-                np.full((len(users[rows]), top), -np.inf, np.float32),
-            )
-            for row in np.flatnonzero(users[rows] < len(self._user_offsets)):
-                found = self.list_for(self.known(users[rows][row]), allowed, NOTHING, options)
-                items[row, : len(found[0])], scores[row, : len(found[0])] = found
-            yield Lists(rows, *map(self.scorer.arrays.asarray, (items, scores)))
+        none, known = (NOTHING, np.empty(0, np.float32)), len(self._user_offsets)
+        found = (self.list_for(self.known(n), allowed, NOTHING, options) if n < known else none for n in users)
+        return map(self.scorer.on_device, Lists.batches(found, options.top))
 
     def seen_by(self, user: int) -> np.ndarray:
         return self.weights.seen.row(user) if self.weights.seen else NOTHING
@@ -147,23 +142,42 @@ class Recommender:
         (row, events), unit = self.fitter.with_history(user, items, values), self.weights.scale.unit
         return User(row[:-1].astype(np.float32) * np.float32(unit), row[-1] * unit, events)
 
+    def with_features(self, visitor: User | None, features: Mapping[str, object]) -> User:
+        """A visitor as their features predict them. The more events they have, the less those count."""
+        if (profile := self.weights.profiles.get(0)) is None:
+            raise InputError(Message("This model was trained without {user_features}, so it cannot use any."))
+        table = features_of_one(features, {column.name: None for column in profile.columns})
+        (factors,), (bias,) = profile.rows(encoded(profile.columns, table), self._nonnegative)
+        no_events = Events(np.zeros(2, np.int64), NOTHING, np.empty(0, np.float32))
+        vector, offset, events = visitor or User(np.zeros_like(factors), 0.0, no_events)
+        share = FEATURES_AS_EVENTS / (FEATURES_AS_EVENTS + len((events or no_events).item))
+        vector = vector + np.float32(share * self._vectors.unit) * factors
+        return User(vector, offset + share * (float(bias) - offset), events)
+
     @functools.cached_property
     def _sketch(self) -> Sketch:
         return Sketch.of(self._factors)
 
     def list_for(self, user: User, allowed: ItemFilter, skipped: np.ndarray, options: Ranking) -> Found:
-        vector, offsets = user.vector, self._offsets
         if options.only_seen:
             allowed = allowed.among(user.events.item if user.events else NOTHING)
+        if options.with_seen and (rejected := self._rejected_in(user.events)):
+            skipped = np.concatenate([skipped, rejected.indices])
+        queries, offsets = [(user.vector, allowed.indices)], self._offsets
         if self._by_events and user.events:
-            (vector,), (item_weights,), added = self._terms(vector[None], user.events, options)
+            (vector,), (item_weights,), added, new = self._terms(user.vector[None], user.events, options)
+            queries = (
+                [(vector, allowed.indices)]
+                if new is None
+                else [*zip((vector, new[0]), allowed.rated_and_new, strict=True)]
+            )
             offsets = (
                 np.einsum("c,cn->n", item_weights, self.weights.signals.item_columns) if self._blend else offsets.copy()
             )
             np.add.at(offsets, added.indices, added.values)
-        sketch = self._sketch if len(allowed) > WORTH_A_SKETCH else NO_SKETCH
-        best = functools.partial(best_for, vector, self._factors, offsets, sketch, allowed.indices, np.sort(skipped))
-        items, scores = allowed.capped(best, options.top)
+        offsets = offsets if allowed.boosts is None else offsets + allowed.boosts
+        sketch, top = self._sketch if len(allowed) > WORTH_A_SKETCH else NO_SKETCH, allowed.attainable(options.top)
+        items, scores = best_for(queries, self._factors, offsets, sketch, np.sort(skipped), top, allowed.caps)
         return items, scores + np.float32(user.offset) + np.float32(self.weights.scale.mean)
 
     def explained(self, user: int, item: int, with_seen: bool) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
@@ -185,33 +199,33 @@ class Recommender:
 
     def list_for_unknown(self, allowed: ItemFilter, skipped: np.ndarray, top: int) -> Found:
         allowed = allowed.without(skipped) if len(skipped) else allowed
-        items, scores = allowed.capped(functools.partial(allowed.remembered, self._popular), top)
+        items, scores = allowed.remembered(self._popular, top)
         return items, scores + np.float32(self.weights.scale.mean)
 
-    def _popular(self, allowed: np.ndarray, top: int) -> Found:
+    def _popular(self, allowed: ItemFilter, top: int) -> Found:
+        """Ever longer lists are thinned by the caps on categories, until enough is left."""
+        count = top = allowed.attainable(top)
+        while True:
+            items, scores = self._popular_uncapped(allowed, count)
+            if len(kept := allowed.caps.thinned(items)[:top]) == top or len(items) < count:
+                return items[kept], scores[kept]
+            count *= 4
+
+    def _popular_uncapped(self, allowed: ItemFilter, top: int) -> Found:
         """The best liked of the most rated items; for a model of clicks, the most clicked; for lists, those of now."""
-        counts = self.weights.items.counts
+        counts, items = self.weights.items.counts, allowed.indices
         if self._loss.predicts_ratings:
-            allowed = np.sort(allowed[_highest(counts[allowed], max(POPULAR_POOL, 2 * top))])
+            pool = items[highest(counts[items], max(POPULAR_POOL, 2 * top))]
+            items = np.union1d(pool, items[allowed.barriers[items] > 0])  # a boost brings any item in
         by_offset = self._loss.predicts_ratings or self._loss.uses_strength
-        scores = self._offsets[allowed] if by_offset else np.log(counts[allowed].clip(min=0.5)).astype(np.float32)
-        order = _highest(scores, top)
-        return allowed[order], scores[order]
+        scores = self._offsets[items] if by_offset else np.log(counts[items].clip(min=0.5)).astype(np.float32)
+        order = highest(scores := scores + allowed.barriers[items], top)
+        return items[order], scores[order]
 
     def most_popular(self, users: np.ndarray, popularity: np.ndarray, options: Ranking) -> Iterator[Lists]:
         """A baseline, in the scorer's arrays: the most popular items that each user has not seen."""
         return self.scorer.best_by_offset(users, self._skipped(options), popularity.astype(np.float32), options.top)
 
     @functools.cached_property
-    def _directions(self) -> np.ndarray:
-        return self._factors / np.maximum(np.linalg.norm(self._factors, axis=1, keepdims=True), np.float32(1e-30))
-
-    def similar(self, items: np.ndarray, options: Ranking, allowed: ItemFilter) -> Iterator[Lists]:
-        """By the cosine of the factors, without the item itself. The lists are on the host."""
-        if allowed.categories is not None:
-            raise InputError("similar takes no filter with a cap on categories.")
-        if not self._factors.shape[1]:
-            raise InputError("This model has no factors, so it cannot tell which items are similar.")
-        itself = SparseRows(np.arange(len(self._factors) + 1), np.arange(len(self._factors), dtype=np.int32))
-        queries = Queries(self._directions, items, itself)
-        return map(self.scorer.on_host, self.scorer.best(queries, self._directions, allowed.barriers, options.top))
+    def related(self) -> Related:
+        return Related(self.weights, self._factors, self.scorer)

@@ -1,7 +1,7 @@
-"""From the arguments of `Model.recommend` to lists. Users who share a filter go together, and others one by one."""
+"""From the arguments of a model's methods to lists. Users who share a filter go together, and others one by one."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -9,21 +9,23 @@ from mfrec.config import Ranking
 from mfrec.data.hold.ids import IdMap, id_text
 from mfrec.data.read.values import parse_ratings
 from mfrec.errors import InputError, remark
-from mfrec.model.lists.filters import Categories, Id, ItemFilter, find_items
+from mfrec.model.lists.filters import ItemFilter, Limits, find_ids
 from mfrec.model.lists.recommender import NOTHING, Recommender
+from mfrec.model.lists.topn import Lists
 
 TOGETHER = 8  # users; from this many, one product of matrices is quicker than a scan for each
 
+Kind = Literal["similar", "together", "like users", "audience"]
+KINDS = {"similar": (1, 1), "together": (1, 1), "like users": (0, 0), "audience": (1, 0)}  # the sides asked and listed
+
 
 class Request(NamedTuple):
-    """History, candidates and exclusions may each be a dict by user."""
+    """The history, and the candidates and exclusions among the limits, may each be a dict by user."""
 
     options: Ranking
+    limits: Limits = Limits()
     history: object = None
-    candidates: object = None
-    exclude: object = None
-    categories: Categories | None = None
-    per_category: int | None = None
+    features: object = None  # of one visitor
 
 
 class Answer(NamedTuple):
@@ -32,11 +34,11 @@ class Answer(NamedTuple):
     cold: bool
 
 
-def _texts(users: Collection[Id | None]) -> list[str | None]:
+def _texts(users: Collection[object]) -> list[str | None]:
     return [id_text(user) for user in (users.to_pylist() if hasattr(users, "to_pylist") else users)]
 
 
-def _by_user(given: object, users: Collection[Id | None]) -> dict[str | None, object] | None:
+def _by_user(given: object, users: Collection[object]) -> dict[str | None, object] | None:
     """None unless it is a dict of each user's items. In one of counts, scores or reasons, the keys are the items."""
     if not isinstance(given, Mapping):
         return None
@@ -46,26 +48,29 @@ def _by_user(given: object, users: Collection[Id | None]) -> dict[str | None, ob
     return by_user if several or (texts and given) else None
 
 
-def answers(recommender: Recommender, users: Collection[Id | None], request: Request, one: bool) -> Iterator[Answer]:
+def answers(recommender: Recommender, users: Collection[object], request: Request, one: bool) -> Iterator[Answer]:
     """`users` is a sequence of ids, or [None] for a visitor. For several, a history must be a dict by user."""
     options, known, items = request.options, recommender.weights.ids[0], recommender.weights.items
     visiting = one and next(iter(users)) is None
     indices = np.array([len(known)]) if visiting else known.find_few(users, "user")
-    candidates, exclude = _by_user(request.candidates, users), _by_user(request.exclude, users)
+    limits, features = request.limits, request.features
+    if features is not None and not (one and isinstance(features, Mapping)):
+        raise InputError("user_features must be a dict of one visitor's features, by their names.")
+    candidates, exclude = _by_user(limits.candidates, users), _by_user(limits.exclude, users)
     histories = _by_user(request.history, users)
     if histories is None and isinstance(request.history, Mapping) and not request.history:
         histories = {}
     if not one and histories is None and request.history is not None:
         raise InputError("For several users, history must be a dict that gives each one's own.")
     # For one user, exclusions are skipped like seen items, which leaves a filter and what it has cached as they are.
-    shared_candidates = request.candidates if candidates is None else None
-    shared_exclude = request.exclude if exclude is None and not one else None
-    shared = recommender.everything.narrowed(shared_candidates, shared_exclude, options.min_ratings, *request[-2:])
-    personal = any(given is not None for given in (candidates, exclude, histories, shared.categories))
+    limits = limits if candidates is None else limits._replace(candidates=None)
+    limits = limits if exclude is None and not one else limits._replace(exclude=None)
+    shared = recommender.everything.limited(limits, options)
+    personal = any(given is not None for given in (candidates, exclude, histories))
     if len(indices) >= TOGETHER and not personal:
         for lists in map(recommender.scorer.on_host, recommender.lists(indices, options, shared)):
-            for found, scores, index in zip(lists.items, lists.scores, indices[lists.rows].tolist(), strict=True):
-                yield Answer(found[found >= 0], scores[found >= 0], index == len(known))
+            for found, index in zip(lists.each(), indices[lists.rows].tolist(), strict=True):
+                yield Answer(*found, index == len(known))
         return
     if not visiting:
         recommender.check_seen_known(options)
@@ -73,17 +78,21 @@ def answers(recommender: Recommender, users: Collection[Id | None], request: Req
     for name, index in zip(names, indices.tolist(), strict=True):
         if candidates is not None and name not in candidates:
             raise InputError(f"candidates is a dict by user, but has nothing for the user {name!r}.")
-        allowed = shared if candidates is None else shared.narrowed(candidates[name]).within(shared)
-        barred = exclude.get(name) if exclude is not None else request.exclude if one else None
-        skipped = NOTHING if barred is None else find_items(items, barred, "excluded item")
+        allowed = shared if candidates is None else shared.of_candidates(candidates[name])
+        barred = exclude.get(name) if exclude is not None else request.limits.exclude if one else None
+        skipped = NOTHING if barred is None else find_ids(items, barred, "excluded item")
         visited, values = _history(request.history if histories is None else histories.get(name), items.ids)
         if not options.with_seen:
             skipped = np.concatenate([skipped, visited, recommender.seen_by(index)])
-        if index == len(known) and not len(visited):
+        user = recommender.with_history(index, visited, values) if index < len(known) or len(visited) else None
+        if isinstance(features, Mapping) and index < len(known):
+            remark("The model knows this user, so user_features is not used.")
+        elif isinstance(features, Mapping) and features:
+            user = recommender.with_features(user, features)
+        if user is None:
             allowed = allowed.among(NOTHING) if options.only_seen else allowed
             yield Answer(*recommender.list_for_unknown(allowed, skipped, options.top), cold=True)
         else:
-            user = recommender.with_history(index, visited, values)
             yield Answer(*recommender.list_for(user, allowed, skipped, options), cold=False)
 
 
@@ -100,3 +109,18 @@ def _history(given: object, ids: IdMap) -> tuple[np.ndarray, np.ndarray | None]:
     if not (known := items < len(ids)).all():
         remark("The history has items that are unknown to the model. They are ignored.")
     return items[known], None if values is None else values[known]
+
+
+def related(
+    recommender: Recommender, kind: Kind, rows: np.ndarray, limits: Limits, options: Ranking
+) -> Iterator[Lists]:
+    """A list of this kind for each of these users or items."""
+    maker, of_items = recommender.related, KINDS[kind][1]
+    if not of_items and (limits.catalogue is not None or options.per_category):
+        raise InputError("A catalogue and its caps apply to lists of items, and this is a list of users.")
+    allowed = (recommender.everything if of_items else maker.everyone).limited(limits, options)
+    if kind == "audience":
+        return Lists.batches(maker.audiences(rows, options, allowed), options.top)
+    if kind == "together":
+        return maker.together(rows, options.top, allowed)
+    return maker.similar(of_items, rows, options.top, allowed)

@@ -4,15 +4,18 @@ One query is bound by reading the items. So it reads a copy in 8 bits, and compu
 one, with the most that rounding can have taken from it, could enter the list.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from mfrec.model.lists.selection import NO_CAPS, Caps, Found, highest, is_under_floor, offer
 from mfrec.runtime.jit import helper, kernel
 
 Array = np.ndarray
 f32 = np.float32
 _LONGEST = 1000  # a longer list is sorted, since inserting into it takes quadratic time
+WORTH_A_SKETCH = 2000  # rows to scan
 _QUERY_STEPS = 8191  # with 1,024 factors of up to 127, the sum of products still fits 32 bits
 _QUERY_ERROR = 0.0025  # of its norm: the most that those steps, and float32, can lose
 
@@ -56,9 +59,10 @@ def _is_in(sorted_items: Array, item: int) -> bool:
 
 
 @kernel
-def _scan(query: Array, steps: Array, table: tuple, allowed: Array, skipped: Array, items: Array, best: Array) -> None:
-    """Fill the sorted list `items` and its scores `best`. Ties keep the earlier item. `steps` is room for the query."""
-    (factors, offsets, codes, units), last, top, norm = table, len(best) - 1, f32(1e-30), 0.0
+def _scan(query: Array, steps: Array, table: tuple, allowed: Array, skipped: Array, caps: Caps, found: tuple) -> None:
+    """Merge the allowed items into `found`: the floors, a sorted list, and its scores. `steps` is workspace."""
+    (factors, offsets, codes, units), (floors, items, best) = table, found
+    last, top, norm = len(best) - 1, f32(1e-30), 0.0
     for k in range(len(query)):
         top, norm = max(top, abs(query[k])), norm + np.float64(query[k]) ** 2
     step, length = top / f32(_QUERY_STEPS), f32(np.sqrt(norm))
@@ -70,29 +74,39 @@ def _scan(query: Array, steps: Array, table: tuple, allowed: Array, skipped: Arr
             total = np.int32(0)
             for k in range(len(steps)):
                 total = np.int32(total + np.int32(codes[item, k]) * np.int32(steps[k]))
-            if f32(total) * step * units[item, 0] + length * units[item, 1] + offsets[item] < best[last]:
+            most = f32(total) * step * units[item, 0] + length * units[item, 1] + offsets[item]
+            if most < best[last] or is_under_floor(item, most, caps, floors):
                 continue
         exact = 0.0
         for k in range(len(query)):
             exact += factors[item, k] * query[k]
-        score, place = f32(exact) + offsets[item], last
+        score = f32(exact) + offsets[item]
         if score > best[last] and not _is_in(skipped, item):
-            while place and best[place - 1] < score:
-                best[place], items[place] = best[place - 1], items[place - 1]
-                place -= 1
-            best[place], items[place] = score, item
+            offer(item, score, caps, floors, items, best)
 
 
 def best_for(
-    query: Array, factors: Array, offsets: Array, sketch: Sketch, allowed: Array, skipped: Array, top: int
-) -> tuple[Array, Array]:
-    """(items, scores) by query . factors + offsets, among `allowed` but for `skipped`. Both are rising int32."""
-    top = min(top, len(allowed)) or 1
+    queries: Sequence[tuple[Array, Array]],
+    factors: Array,
+    offsets: Array,
+    sketch: Sketch,
+    skipped: Array,
+    top: int,
+    caps: Caps = NO_CAPS,
+) -> Found:
+    """The best by query . factors + offsets. Each query comes with the items that it scores, in rising int32.
+
+    `skipped` is rising int32 too.
+    """
+    top = min(top, sum(len(allowed) for _, allowed in queries)) or 1
     if top > _LONGEST:
-        items = allowed[~np.isin(allowed, skipped)]
-        scores = (factors @ query + offsets)[items]
-        order = np.argsort(-scores, kind="stable")[:top]
+        items = np.concatenate([allowed for _, allowed in queries])
+        scores = np.concatenate([(factors @ query + offsets)[allowed] for query, allowed in queries])
+        order = highest(scores, len(scores) if len(caps.codes) else top + len(skipped))
+        order = order[~np.isin(items[order], skipped)]
+        order = order[caps.thinned(items[order])[:top]]
         return items[order], scores[order]
-    items, best = np.full(top, -1, np.int32), np.full(top, -np.inf, f32)
-    _scan(query, np.empty(len(query), np.int16), (factors, offsets, *sketch), allowed, skipped, items, best)
+    _, items, best = found = caps.new_floors(), np.full(top, -1, np.int32), np.full(top, -np.inf, f32)
+    for query, allowed in queries:
+        _scan(query, np.empty(len(query), np.int16), (factors, offsets, *sketch), allowed, skipped, caps, found)
     return (items, best) if items[-1] >= 0 else (items[items >= 0], best[items >= 0])

@@ -1,11 +1,13 @@
 """The best items for many queries: matrix products over tiles, and a compiled selection."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from mfrec.data.hold.sparse import SparseRows
+from mfrec.model.lists.selection import NO_CAPS, Caps, Found, is_under_floor, offer
 from mfrec.runtime.arrays import Array, Arrays
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.jit import kernel
@@ -47,12 +49,31 @@ class Lists(NamedTuple):
     items: Array  # int32
     scores: Array  # float32
 
+    @classmethod
+    def empty(cls, rows: slice, top: int) -> "Lists":
+        shape = rows.stop - rows.start, top
+        return cls(rows, np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32))
+
+    @classmethod
+    def batches(cls, found: Iterable[Found], top: int) -> Iterator["Lists"]:
+        """Lists that were made one by one, in batches of bounded size."""
+        found, start = iter(found), 0
+        while batch := list(islice(found, max(1, 50_000 // top))):
+            lists = cls.empty(slice(start, start := start + len(batch)), max(1, *(len(own[0]) for own in batch)))
+            for row, (items, scores) in enumerate(batch):
+                lists.items[row, : len(items)], lists.scores[row, : len(items)] = items, scores
+            yield lists
+
+    def each(self) -> Iterator[Found]:
+        return ((items[items >= 0], scores[items >= 0]) for items, scores in zip(self.items, self.scores, strict=True))
+
 
 @kernel
 def _select(
-    scores: Array, first: int, offsets: Array, skipped: SparseRows, added: SparseRows, items: Array, best: Array
+    scores: Array, first: int, offsets: Array, skipped: SparseRows, added: SparseRows, caps: Caps, found: tuple
 ) -> None:
-    """Merge scores + offsets of the items from `first` into each row's sorted list. Ties keep the earlier item."""
+    """Merge scores + offsets of the items from `first` into `found`: room for floors, each row's list, its scores."""
+    floors, items, best = found
     count, last = scores.shape[1], best.shape[1] - 1
     for row in range(len(scores)):
         line = scores[row]
@@ -64,18 +85,17 @@ def _select(
         for n in range(skipped.starts[row], skipped.starts[row + 1]):
             if first <= skipped.indices[n] < first + count:
                 line[skipped.indices[n] - first] = -np.inf
+        for n in range(len(floors)):
+            floors[n] = -np.inf
         for start in range(0, count, _STRIDE):
             floor, hits = best[row, last], np.int32(0)
             part, extra = line[start : start + _STRIDE], offsets[start : start + _STRIDE]
             for n in range(len(part)):
                 hits = np.int32(hits + (part[n] + extra[n] > floor))
             for n in range(len(part) if hits else 0):
-                score, place = part[n] + extra[n], last
-                if score > best[row, last]:
-                    while place and best[row, place - 1] < score:
-                        best[row, place], items[row, place] = best[row, place - 1], items[row, place - 1]
-                        place -= 1
-                    best[row, place], items[row, place] = score, first + start + n
+                item, score = first + start + n, part[n] + extra[n]
+                if score > best[row, last] and not is_under_floor(item, score, caps, floors):
+                    offer(item, score, caps, floors, items[row], best[row])
 
 
 class Scorer:
@@ -83,16 +103,17 @@ class Scorer:
 
     arrays = Arrays(1)  # the kind that its lists are made of
 
-    def best(self, queries: Queries, factors: Array, offsets: Array, top: int) -> Iterator[Lists]:
+    def best(self, queries: Queries, factors: Array, offsets: Array, top: int, caps: Caps = NO_CAPS) -> Iterator[Lists]:
         """The `top` items by vector . factors + offset, in batches of bounded size. An offset of -inf bars an item."""
         top = min(top, len(factors))
 
         def tile(rows: slice) -> Lists:
             vectors, skipped, added = queries.part(rows)
-            items, best = np.full((len(vectors), top), -1, np.int32), np.full((len(vectors), top), -np.inf, np.float32)
+            lists = Lists.empty(rows, top)
+            found = caps.new_floors(), lists.items, lists.scores
             for part in cut(len(factors), ITEM_TILE):
-                _select(vectors @ factors[part].T, part.start, offsets[part], skipped, added, items, best)
-            return Lists(rows, items, best)
+                _select(vectors @ factors[part].T, part.start, offsets[part], skipped, added, caps, found)
+            return lists
 
         tiles = cut(len(queries.rows), max(1, min(TILE // min(len(factors), ITEM_TILE), 50_000 // top, queries.most)))
         threads = cpu_count() if len(tiles) > 1 else 1
@@ -116,6 +137,9 @@ class Scorer:
             return found
 
         return hits
+
+    def on_device(self, lists: Lists) -> Lists:
+        return Lists(lists.rows, *map(self.arrays.asarray, lists[1:]))
 
     def on_host(self, lists: Lists) -> Lists:
         return Lists(lists.rows, *map(self.arrays.to_numpy, lists[1:]))

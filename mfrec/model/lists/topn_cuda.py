@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from mfrec.data.hold.sparse import SparseRows
+from mfrec.model.lists.selection import NO_CAPS, Caps
 from mfrec.model.lists.topn import ADJUSTED, Lists, Queries, Scorer
 from mfrec.runtime.cuda import device
 from mfrec.runtime.cuda.arrays import TorchArrays
@@ -44,7 +45,13 @@ class CudaScorer(Scorer):
     def __init__(self) -> None:
         self.arrays = TorchArrays(device.find_device())
 
-    def best(self, queries: Queries, factors: np.ndarray, offsets: np.ndarray, top: int) -> Iterator[Lists]:
+    def best(
+        self, queries: Queries, factors: np.ndarray, offsets: np.ndarray, top: int, caps: Caps = NO_CAPS
+    ) -> Iterator[Lists]:
+        if len(caps.codes):
+            return map(
+                self.on_device, super().best(queries, factors, offsets, top, caps)
+            )  # caps are applied on the CPU
         top, count = min(top, len(factors)), len(queries.rows)
         group = 1 << (len(factors) // top).bit_length() // 2  # about the root, which evens out the two selections
         if 2 * count < len(queries.table) and not queries.adjust:  # the others need not cross the bus

@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from mfrec.model.parts.base import Part, Stored
+from mfrec.model.parts.popularity import LEAST_WEIGHT
 from mfrec.runtime.ndarrays import all_finite
 from mfrec.runtime.tensorfile import Facts, Tensors, expect
 
@@ -53,6 +54,13 @@ VECTORS, OF_ITEM = 1 + len(TASTES), 3  # columns
 DENSE = VECTORS + OF_ITEM
 COLUMNS = ("factors",) * VECTORS + ("popularity",) * OF_ITEM + tuple(signal.name for signal in SPARSE for _ in BENDS)
 GATES = 3
+
+
+def plain_weights(trend: float | None) -> np.ndarray:
+    """Those that give the lists of a model without a blend."""
+    weights, trend = np.zeros((GATES, len(COLUMNS)), np.float32), max(trend or 0, LEAST_WEIGHT)
+    weights[0, [0, VECTORS]] = 4 / (1 + trend), 4 * trend / (1 + trend)
+    return weights
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,26 +1,37 @@
 """From a table of features to numbers. A model keeps its encoding, so that rows which come later get the same."""
 
 import contextlib
+import math
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from mfrec.data.hold.ids import BadValue
 from mfrec.data.read.numbers import loose_numbers
+from mfrec.data.read.roles import names_codes
 from mfrec.data.read.times import is_date, parse_times
 from mfrec.errors import InputError, warn
 
 if TYPE_CHECKING:
-    from mfrec.data.read.features import FeatureTable
+    from mfrec.data.read.features import FeatureTable, Values
 
 SparseMatrix = Any  # SciPy's, which has no types
 SEGMENTS = 8  # between the quantiles of a number, each of which has a slope of its own
-MOST_CATEGORIES = 1000  # over all columns; the most common ones are kept
+MOST_LEVELS = 20_000  # categories and words over all columns; the most common ones are kept
+MOST_UNKNOWN = 0.02  # of a column's values may be no category of the rated rows. With more, its words are used too.
+MOST_TAGS = 5  # that a list with spaces between its parts has on average
+WORD_WEIGHT = 0.5  # the length of a text's row, where that of a category is 1
 MOSTLY = 0.9  # of a column's values, for it to be one of numbers or of years
 _YEAR = re.compile(r"\((\d{4})\)$")  # as at the end of MovieLens' titles
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\d_\u3040-\u30ff\u3400-\u9fff]{2,}")
+_MARKUP = re.compile(r"</?\w[^<>]{0,200}>|&#?\w{1,8};|https?://\S+")
+_BETWEEN_NUMBERS = re.compile(r"[|,\s]+")
 # The kinds of lists, by what parts them. A column takes the first that makes its parts recur more.
 _MARKS = {"category": r"\|", "list": r"[|,;]", "words": r"[|,;\s]"}
 
@@ -50,77 +61,93 @@ def _numbers(texts: list[str], kind: str, name: str) -> np.ndarray:
     return np.array([parsed[text] for text in texts])
 
 
-def _vectors(texts: list[str], size: int) -> np.ndarray:
-    """A row of NaN for each text that is not a list of this many numbers."""
-    rows = np.full((len(texts), size), np.nan)
-    for row, text in zip(rows, texts, strict=True):
-        with contextlib.suppress(ValueError):
-            row[:] = np.array(re.split(r"[|,\s]+", text.strip("[] ")), float).reshape(size)
+def _vectors(values: "Values", size: int) -> np.ndarray:
+    """A row of NaN for each value that is not a list of this many numbers."""
+    if isinstance(values, np.ndarray):
+        rows = values if values.shape[1] == size else np.full((len(values), size), np.nan)
+    else:
+        rows = np.full((len(values), size), np.nan)
+        for row, text in zip(rows, values, strict=True):
+            with contextlib.suppress(ValueError):
+                row[:] = np.array(_BETWEEN_NUMBERS.split(text.strip("[] ")), float).reshape(size)
     return np.where(np.abs(rows) < 1e30, rows, np.nan)
 
 
 def _parts(text: str, kind: str) -> list[str]:
     """Neither case nor Unicode form makes another category."""
-    parts = re.split(_MARKS[kind], unicodedata.normalize("NFKC", text).casefold())
+    text = unicodedata.normalize("NFKC", text).casefold()
+    parts = _WORD.findall(_MARKUP.sub(" ", text)) if kind == "text" else re.split(_MARKS[kind], text)
     return [*dict.fromkeys(filter(None, map(str.strip, parts)))]
+
+
+def _part_counts(texts: Counter[str], kind: str) -> Counter[str]:
+    counts = Counter[str]()
+    for text, count in texts.items():
+        for part in _parts(text, kind):
+            counts[part] += count
+    return counts
 
 
 class Column(NamedTuple):
     name: str
-    kind: str  # one of the kinds of lists; number; year, for the number in brackets that ends a text; or vector
-    levels: list[
-        str | float
-    ]  # the categories; the quantiles; or a vector's mean, and then its typical distance from it
+    kind: str  # one of the kinds of lists; text; number; year, for the number in brackets that ends a text; or vector
+    # The categories; the words; the quantiles; or a vector's mean, and then its typical distance from that.
+    levels: list[str | float]
+    weights: Sequence[float] = ()  # of a text's words: their inverse document frequencies
 
     @property
     def width(self) -> int:
-        return len(self.levels) - (self.kind not in _MARKS)
+        return len(self.levels) - (self.kind in ("number", "year", "vector"))
 
-    def matrix(self, texts: list[str]) -> SparseMatrix:
-        """A list's parts each get 1 over the root of its length. A number has a ramp from 0 to 1 for each segment, so
-        that neither its scale nor outliers matter; a missing one is the median."""
+    def matrix(self, values: "Values") -> SparseMatrix:
+        """A list's row has the length 1, and a text's is its TF-IDF vector. A number has a ramp from 0 to 1 for each
+        segment, so that neither its scale nor outliers matter; a missing one is the median."""
         from scipy import sparse
 
         if self.kind == "vector":
-            levels = np.array(self.levels)
-            return sparse.csr_matrix(np.nan_to_num(_vectors(texts, self.width) - levels[:-1]) / levels[-1])
-        if self.kind not in _MARKS:
-            levels, numbers = np.array(self.levels), _numbers(texts, self.kind, self.name)
+            levels = np.array(self.levels, np.float32)
+            return sparse.csr_matrix(np.nan_to_num(_vectors(values, self.width) - levels[:-1]) / levels[-1])
+        if isinstance(values, np.ndarray):
+            raise InputError(f"The feature {self.name!r} has lists of numbers here, but had none in training.")
+        if self.kind in ("number", "year"):
+            levels, numbers = np.array(self.levels), _numbers(values, self.kind, self.name)
             numbers[np.isnan(numbers)] = np.median(levels)
             ramps = ((numbers[:, None] - levels[:-1]) / np.diff(levels)).clip(0, 1)
             return sparse.csr_matrix(ramps / np.sqrt(self.width / 2))
         places = {level: n for n, level in enumerate(self.levels)}
-        lists = [[places[part] for part in _parts(text, self.kind) if part in places] for text in texts]
-        sizes = np.array([*map(len, lists)])
-        entries = np.repeat(sizes.clip(min=1) ** -0.5, sizes), [n for parts in lists for n in parts]
-        return sparse.csr_matrix((*entries, np.r_[0, np.cumsum(sizes)]), (len(texts), self.width))
+        known = {text: [places[part] for part in _parts(text, self.kind) if part in places] for text in set(values)}
+        sizes = np.array([len(known[text]) for text in values])
+        indices, row = (
+            np.array([n for text in values for n in known[text]], int),
+            np.repeat(np.arange(len(sizes)), sizes),
+        )
+        entries = np.array(self.weights)[indices] if self.kind == "text" else np.ones(len(indices))
+        entries *= (WORD_WEIGHT if self.kind == "text" else 1) * np.bincount(row, entries**2)[row] ** -0.5
+        return sparse.csr_matrix((entries, indices, np.r_[0, np.cumsum(sizes)]), (len(values), self.width))
 
 
-def _vector_column(name: str, given: list[str]) -> Column | None:
-    """Lists of whole numbers are rather those of tags."""
-    size = len(re.split(r"[|,\s]+", given[0].strip("[] "))) if given and re.search(r"\|| |,.*,|^\[", given[0]) else 0
-    if (
-        size < 2
-        or not np.isfinite(_vectors(given[:10], size)).all()
-        or not np.isfinite(rows := _vectors(given, size)).all()
-    ):
+Candidate = tuple[Column, Counter[str]]  # and how often each category or word occurs, which become its levels
+
+
+def _vector_column(name: str, given: "Values") -> Column | None:
+    """Lists of whole numbers in text are rather those of tags."""
+    if isinstance(given, np.ndarray):
+        rows = given[np.isfinite(given).all(1)]
+    elif not given or not re.search(r"\|| |,.*,|^\[", given[0]):
         return None
-    spread = float(np.sqrt(rows.var(0).sum()))
-    return Column(name, "vector", [*rows.mean(0).tolist(), spread]) if spread and (rows % 1).any() else None
+    else:
+        size = len(_BETWEEN_NUMBERS.split(given[0].strip("[] ")))
+        if size < 2 or not np.isfinite(_vectors(given[:10], size)).all():
+            return None
+        if not np.isfinite(rows := _vectors(given, size)).all() or not (rows % 1).any():
+            return None
+    spread = float(np.sqrt(rows.var(0, np.float64).sum())) if len(rows) else 0
+    return Column(name, "vector", [*rows.mean(0, np.float64).tolist(), spread]) if spread else None
 
 
-def _categories(name: str, given: list[str]) -> tuple[str, Counter[str]]:
-    """Its kind of list, and how often each part occurs. Splitting at spaces must gain much, as names have them."""
-    counts = {kind: Counter(part for text in given for part in _parts(text, kind)) for kind in _MARKS}
-    kind = "list" if len(counts["list"]) < len(counts["category"]) else "category"
-    kind = "words" if name.endswith(":token_seq") or 2 * len(counts["words"]) <= len(counts[kind]) else kind
-    return kind, counts[kind]
-
-
-def _column(name: str, texts: list[str], source: str, named: bool) -> tuple[Column | None, Counter[str]]:
-    """And how often each category occurs. `texts` are those of the rows that have ratings."""
-    given = [text for text in texts if text]
-    for kind in ("number", "year"):
+def _number_column(name: str, given: list[str], source: str) -> Column | None:
+    """It has no levels if the numbers are all the same."""
+    for kind in ("year",) if names_codes(name) else ("number", "year"):
         numbers = _numbers(given, kind, name)
         # A placeholder such as "on request" counts once, however often it stands there.
         odd = {text for text, number in zip(given, numbers, strict=True) if np.isnan(number)}
@@ -128,34 +155,69 @@ def _column(name: str, texts: list[str], source: str, named: bool) -> tuple[Colu
             if kind == "number" and odd:
                 warn(f"{source}: {name!r} holds numbers, so a value such as {min(odd)!r:.40} counts as missing.")
             levels = np.unique(np.nanquantile(numbers, np.linspace(0, 1, SEGMENTS + 1), method="nearest"))
-            return Column(name, kind, levels.tolist()) if len(levels) > 1 else None, Counter()
-    if vector := _vector_column(name, given):
-        return vector, Counter()
-    kind, counts = _categories(name, given)
-    shared = Counter({part: count for part, count in counts.items() if count > 1})
-    constant, free_text = len(counts) < 2 and len(given) == len(texts), 5 * shared.total() < counts.total()
-    if not shared or constant or (free_text and not named):
-        return None, Counter()
-    return Column(name, kind, []), shared
+            return Column(name, kind, levels.tolist() if len(levels) > 1 else [])
+    return None
+
+
+def _categories(name: str, given: Counter[str]) -> tuple[str, Counter[str]]:
+    """Its kind of list, and how often each part occurs. Splitting at spaces must gain much, as names have them."""
+    counts = {kind: _part_counts(given, kind) for kind in _MARKS}
+    kind = "list" if len(counts["list"]) < len(counts["category"]) else "category"
+    # Prose also gains from that, but is better taken as text, in which common words count less.
+    tags = 2 * len(counts["words"]) <= len(counts[kind]) and counts["words"].total() <= MOST_TAGS * given.total()
+    kind = "words" if name.endswith(":token_seq") or tags else kind
+    return kind, counts[kind]
+
+
+def _shared(counts: Counter[str], rows: int) -> Counter[str]:
+    """A part tells nothing if one row has it, or if all do."""
+    return Counter({part: count for part, count in counts.items() if 1 < count < rows})
+
+
+def _columns(name: str, values: "Values", rated: np.ndarray, source: str, named: bool) -> list[Candidate]:
+    """What one column of the table can become, by the rows that have ratings."""
+    if isinstance(values, np.ndarray):
+        return [(vector, Counter())] if (vector := _vector_column(name, values[rated])) else []
+    given, found = [values[row] for row in rated if values[row]], list[Candidate]()
+    if column := _number_column(name, given, source) or _vector_column(name, given):
+        found.append((column, Counter()))
+        if column.kind != "year":
+            return found
+    else:
+        kind, counts = _categories(name, Counter(given))
+        recurring = sum(count for count in counts.values() if count > 1)
+        if named or 5 * recurring >= counts.total():
+            found.append((Column(name, kind, []), _shared(counts, len(rated))))
+        every = _part_counts(Counter(values), kind)
+        if sum(count for part, count in every.items() if counts[part] < 2) <= MOST_UNKNOWN * every.total():
+            return found
+        if kind == "words" or not any(len(_parts(part, "text")) > 1 for part in islice(counts, 1000)):
+            return found  # its words are its categories
+    return [*found, (Column(name, "text", []), _shared(_part_counts(Counter(given), "text"), len(rated)))]
 
 
 def fit_encoding(table: "FeatureTable", rated: np.ndarray, named: bool) -> list[Column]:
-    """By the rows of the table that are `rated`. `named` columns are used even if few of their values repeat."""
-    found = {
-        name: _column(name, [texts[row] for row in rated], table.name, named) for name, texts in table.columns.items()
-    }
-    counts = Counter({(name, part): count for name, (_, parts) in found.items() for part, count in parts.items()})
-    for (name, part), _ in counts.most_common(MOST_CATEGORIES):
-        found[name][0].levels.append(part)  # type: ignore[union-attr]
-    if len(counts) > MOST_CATEGORIES:
-        warn(f"{table.name} has {len(counts):,} categories. The {MOST_CATEGORIES:,} most common ones are used.")
-    columns = [column for column, _ in found.values() if column and column.levels]
-    if idle := ", ".join(repr(name) for name in found if name not in [column.name for column in columns]):
-        cause = f"{idle}: free text, or values that are all different or all the same"
+    """By the rows of the table that are `rated`. `named` columns give categories even if few of their values repeat."""
+    found = [
+        each for name, values in table.columns.items() for each in _columns(name, values, rated, table.name, named)
+    ]
+    counts = Counter({(n, part): count for n, (_, parts) in enumerate(found) for part, count in parts.items()})
+    for (n, part), _ in counts.most_common(MOST_LEVELS):
+        found[n][0].levels.append(part)
+    if len(counts) > MOST_LEVELS:
+        warn(f"{table.name} has {len(counts):,} categories and words. The {MOST_LEVELS:,} most common ones are used.")
+    columns = [_with_weights(column, parts, len(rated)) for column, parts in found if column.levels]
+    if idle := ", ".join(repr(name) for name in table.columns if name not in [column.name for column in columns]):
+        cause = f"{idle}: values and words that are all different or all the same"
         if not columns:
             raise InputError(f"{table.name} has no feature to learn from. It has only {cause}.")
         warn(f"{table.name}: leaving out {cause}.")
     return columns
+
+
+def _with_weights(column: Column, counts: Counter[str], rows: int) -> Column:
+    words = column.levels if column.kind == "text" else ()
+    return column._replace(weights=[float(f"{math.log(rows / counts[str(word)]):.4g}") for word in words])
 
 
 def encoded(columns: list[Column], table: "FeatureTable") -> SparseMatrix:
@@ -164,6 +226,13 @@ def encoded(columns: list[Column], table: "FeatureTable") -> SparseMatrix:
 
     for lacking in (column.name for column in columns if column.name not in table.columns):
         raise InputError(f"{table.name} has no column {lacking!r}, which the model was trained with.")
-    if gaps := [f"{n:,} in {column.name!r}" for column in columns if (n := table.columns[column.name].count(""))]:
-        warn(f"{table.name} has missing values: {', '.join(gaps)}. They count as no category, or as a middling number.")
     return sparse.hstack([column.matrix(table.columns[column.name]) for column in columns], "csr", np.float32)
+
+
+def warn_of_gaps(columns: list[Column], table: "FeatureTable") -> None:
+    def missing(values: "Values") -> int:
+        return int(np.isnan(values).any(1).sum()) if isinstance(values, np.ndarray) else values.count("")
+
+    names = dict.fromkeys(column.name for column in columns)
+    if gaps := [f"{n:,} in {name!r}" for name in names if (n := missing(table.columns[name]))]:
+        warn(f"{table.name} has missing values: {', '.join(gaps)}. They count as no category, or as a middling number.")

@@ -42,6 +42,7 @@ class Features(Part):
                 columns = [Column(**entry) for entry in file.facts[f"{name}_features"]]
                 coefficients = file.tensors[f"{name}_profile"]
                 shape = sum(column.width for column in columns) + 1, file.config.factors + 1
+                expect(all(len(own.weights) == own.width * (own.kind == "text") for own in columns), "features")
                 expect(coefficients.shape == shape and all_finite(coefficients), "features")
                 profiles[side] = Profile(columns, coefficients)
         return cls(profiles) if profiles else None

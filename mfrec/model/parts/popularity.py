@@ -48,6 +48,7 @@ class Popularity(Part):
             left = np.exp2((events.time[rows] - now).clip(-60 * self.half_life, 0) / self.half_life) if timed else 1
             # The floor orders the items that nobody has had lately by their plain counts.
             counts += np.bincount(events.item[rows], strengths[rows] * left + 1e-7, items)
+        counts[counts < 0] = 1e-9  # returns and dislikes can take away no more than all of an item's popularity
         return replace(self, counts=counts.astype(np.float32), now=now)
 
     def offsets_at(self, weight: float) -> np.ndarray:

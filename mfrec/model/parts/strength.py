@@ -9,6 +9,7 @@ import numpy as np
 from mfrec.config import MAX_WEIGHT
 from mfrec.data.hold.events import Events
 from mfrec.data.hold.record import Columns
+from mfrec.data.hold.weighting import rejected, signed_product
 from mfrec.model.parts.base import Part, Stored
 from mfrec.model.times import TILE, sample_stride
 from mfrec.runtime.tensorfile import Facts, Tensors, expect
@@ -21,6 +22,7 @@ class Strength(Part):
 
     Its amount is (value - zero) * weight, in units of the typical one. The strength is that amount, or with damping
     log(1 + amount). So neither the scale of the values matters, nor whether they are ratings or counts.
+    A negative amount has a negative strength of the same size, and it is the sizes whose mean is 1.
     """
 
     zero: float = 0.0
@@ -39,7 +41,7 @@ class Strength(Part):
         sample = events[:: sample_stride(len(events))]
         amounts = plain.of(sample)
         unscaled = cls(plain.zero, float(np.median(amounts[amounts > 0])) if amounts.any() else 1.0, damped)
-        total = sum(float(unscaled.of(events[rows]).sum(dtype=np.float64)) for rows in cut(len(events), TILE))
+        total = sum(float(np.abs(unscaled.of(events[rows])).sum(dtype=np.float64)) for rows in cut(len(events), TILE))
         return replace(unscaled, mean=total / len(events) or 1.0, event_weights=event_weights)
 
     def with_usual(self, events: Columns) -> Self:
@@ -55,15 +57,29 @@ class Strength(Part):
     def weighed(self, values: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         """The values that have the same strengths without weights."""
         zero = np.float32(self.zero)
-        return values if weights is None else (zero + (values - zero).clip(min=0) * weights).clip(max=MAX_WEIGHT)
+        if weights is None:
+            return values
+        return (zero + signed_product(values - zero, weights)).clip(-MAX_WEIGHT, MAX_WEIGHT)
 
     def of(self, events: Columns | Events) -> np.ndarray:
         strengths = np.empty(len(events.value), np.float32)
         for rows in cut(len(strengths), TILE):
-            amounts = (events.value[rows] - np.float32(self.zero)).clip(min=0) / np.float32(self.typical)
-            amounts = amounts if events.weight is None else amounts * events.weight[rows]
-            strengths[rows] = (np.log1p(amounts) if self.damped else amounts) / np.float32(self.mean)
+            amounts = (events.value[rows] - np.float32(self.zero)) / np.float32(self.typical)
+            amounts = amounts if events.weight is None else signed_product(amounts, events.weight[rows])
+            damped = np.copysign(np.log1p(np.abs(amounts)), amounts) if self.damped else amounts
+            strengths[rows] = damped / np.float32(self.mean)
         return strengths
+
+    def rejected(self, events: Events) -> np.ndarray | None:
+        """A mask of the kept events whose item the user has on balance returned or disliked, or None for no such."""
+        if not np.fmin.reduce(events.value, initial=np.inf) < np.float32(self.zero):
+            return None
+        return rejected(events.seen.row_of_each(), events.item, events.value - np.float32(self.zero))
+
+    def wanted(self, events: Events) -> Events:
+        """Without returns and dislikes, and without what they undo."""
+        mask = self.rejected(events)
+        return events if mask is None else events.where(~mask & ~(events.value < np.float32(self.zero)))
 
     def stored(self) -> tuple[Tensors, Facts]:
         return {}, {"strength": asdict(self)}

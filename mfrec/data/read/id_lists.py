@@ -1,4 +1,4 @@
-"""Which columns of a table hold the items, their users and their titles."""
+"""Tables of candidates, exclusions and titles."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from mfrec.config import Reading
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.read.numbers import is_number
-from mfrec.data.read.roles import find_column
 from mfrec.data.read.tables import Table, read_tables
 from mfrec.errors import InputError, Message
 
@@ -14,19 +13,9 @@ Ids = tuple[IdMap, IdMap]  # of a model's users and items
 _BETWEEN_IDS = re.compile(r"[\s,;|#\[\]]")
 
 
-def _named(table: Table, role: str, reading: Reading) -> int | None:
-    """The column that the setting `columns` names for this role, and else the one with a usual name."""
-    given = dict(word.strip().partition("=")[::2] for word in (reading.columns or "").split(","))
-    if role in given and given[role] in (table.header or ()):
-        return (table.header or []).index(given[role])
-    if role == "title" and given.get(role):
-        raise InputError(Message("{} has no column {!r}, which {columns} names.", table.name, given[role]))
-    return find_column(table.header or [], role)
-
-
-def _item_column(table: Table, reading: Reading, known: IdMap, others: set[int | None]) -> int:
-    """Without a name, it is the first one that has about as many of the model's items as any."""
-    if (named := _named(table, "item", reading)) is not None and named not in others:
+def _id_column(table: Table, role: str, reading: Reading, known: IdMap, others: set[int | None]) -> int:
+    """Without a name, it is the first one that has about as many of the model's ids as any."""
+    if (named := table.named(role, reading)) is not None and named not in others:
         return named
     shares = [-1 if n in others else table.known_share(n, known) for n in range(len(table.columns))]
     return next((n for n, share in enumerate(shares) if share >= max(shares) / 2), 0)
@@ -36,13 +25,20 @@ def _filled_tables(path: str, reading: Reading) -> Iterator[Table]:
     return (table for table in read_tables(path, reading.encoding, False) if table.columns and table.columns[0])
 
 
+def _one_a_row(table: Table) -> Table:
+    """A file may have all its ids on one line."""
+    if table.header is None and len(table.columns) > 1 and len(table.columns[0]) == 1:
+        return table._replace(columns=[[column[0] for column in table.columns]], lines=None)
+    return table
+
+
 def _check_other_columns(table: Table, reading: Reading, known: Ids, user: int | None, item: int) -> None:
     """Leaving out a column of users, or a second one of items, would change whom the file bars from what."""
     others = [n for n in range(len(table.columns)) if n not in (user, item)]
     naming = Message(
         "Add a header" if table.header is None else "Name the columns, as in {columns:user=NAME,item=NAME}"
     )
-    if _named(table, "item", reading) is None and any(table.known_share(n, known[1]) == 1 for n in others):
+    if table.named("item", reading) is None and any(table.known_share(n, known[1]) == 1 for n in others):
         raise InputError(
             Message("{}: several columns may hold the items. {}, or give one id a line.", table.name, naming)
         )
@@ -64,10 +60,9 @@ def read_items(path: str, reading: Reading, known: Ids) -> list[str] | dict[str,
     """Candidates or exclusions: for everyone, or by user if the header names a column of users."""
     shared, by_user = list[str](), dict[str, list[str]]()
     for table in _filled_tables(path, reading):
-        if table.header is None and len(table.columns) > 1 and len(table.columns[0]) == 1:
-            table = table._replace(columns=[[column[0] for column in table.columns]], lines=None)
-        user = _named(table, "user", reading) if len(table.columns) > 1 else None
-        item = _item_column(table, reading, known[1], {user})
+        table = _one_a_row(table)
+        user = table.named("user", reading) if len(table.columns) > 1 else None
+        item = _id_column(table, "item", reading, known[1], {user})
         _check_other_columns(table, reading, known, user, item)
         items = table.ids(item, "item", known[1])
         _check_one_id_each(table, items, known[1])
@@ -83,14 +78,26 @@ def read_items(path: str, reading: Reading, known: Ids) -> list[str] | dict[str,
     return by_user or list(dict.fromkeys(shared))
 
 
+def read_users(path: str, reading: Reading, known: IdMap) -> list[str]:
+    """Candidates or exclusions for lists of users."""
+    users = list[str]()
+    for table in _filled_tables(path, reading):
+        if table.named("user", reading) is not None and table.named("item", reading) is not None:
+            raise InputError(f"{table.name} pairs users with items. For lists of users, give the users alone.")
+        table = _one_a_row(table)
+        users += (found := table.ids(_id_column(table, "user", reading, known, set()), "user", known))
+        _check_one_id_each(table, found, known)
+    return users
+
+
 def read_titles(path: str, reading: Reading, known: IdMap) -> dict[str, str]:
     """By item id. Without a name, the titles are in the first other column that is not all numbers."""
     titles: dict[str, str] = {}
     for table in _filled_tables(path, reading):
-        title = _named(table, "title", reading)
-        if title is None and _named(table, "user", reading) is not None:
+        title = table.named("title", reading)
+        if title is None and table.named("user", reading) is not None:
             raise InputError(f"{path} holds ratings, not titles. Give a file of item ids and their titles.")
-        item = _item_column(table, reading, known, {title})
+        item = _id_column(table, "item", reading, known, {title})
         others = [n for n in range(len(table.columns)) if n != item]
         worded = (n for n in others if not all(is_number(str(value or 0)) for value in table.columns[n]))
         title = next(worded, next(iter(others), None)) if title is None else title

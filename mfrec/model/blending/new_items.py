@@ -1,0 +1,42 @@
+"""How a blended model scores the items that have features but no events.
+
+Features say what kind of item it is, and so they match what a user has always liked better than what the user did last.
+Such an item's factors are therefore multiplied with the user's lasting taste, and not with the blend's vector.
+"""
+
+import numpy as np
+
+from mfrec.model.blending import signal_kernels as kernels
+from mfrec.model.blending.signal_kernels import Histories
+
+PENALTY = 2.5  # times the root of a user's number of items, about as in ALS with its default settings
+
+
+class NewItems:
+    def __init__(self, factors: np.ndarray, mask: np.ndarray) -> None:
+        self._factors, self.mask, self._ones = factors, mask, np.ones(len(factors), np.float32)
+        rated = factors[~mask]
+        spectrum, self._rotation = np.linalg.eigh(rated.T @ rated)
+        self._spectrum = spectrum.clip(min=0)
+
+    def apart(self) -> list[np.ndarray]:
+        """The factors with zeros for the new items, and with zeros for all others."""
+        return [self._factors * mask[:, None] for mask in (~self.mask, self.mask)]
+
+    def vectors(self, histories: Histories, blended: np.ndarray) -> np.ndarray:
+        """Each user's lasting taste: (Q'Q + penalty)^-1 times the sum of their items' factors.
+
+        It is scaled to give the rated items scores of the same size as `blended` does, which keeps new and rated items
+        comparable. A user without events keeps `blended`.
+        """
+        sums, sizes = np.zeros_like(blended), np.diff(histories.starts)[:, None].astype(np.float32)
+        kernels.add_directions(histories, np.ones((len(sums), 1), np.float32), self._factors, self._ones, sums)
+        lasting = sums @ self._rotation / (self._spectrum + PENALTY * np.sqrt(sizes.clip(min=1)))
+        wanted, found = (np.square(rows) @ self._spectrum for rows in (blended @ self._rotation, lasting))
+        scaled = lasting @ self._rotation.T * np.sqrt(wanted / found.clip(min=1e-30))[:, None]
+        return np.where(found[:, None] > 1e-30, scaled, blended)
+
+    def shares(self, items: np.ndarray, weights: np.ndarray, item: int) -> np.ndarray:
+        """In proportion to what each of one user's items adds to a new item's score."""
+        inverse = self._factors[item] @ self._rotation / (self._spectrum + PENALTY * np.sqrt(max(len(items), 1)))
+        return weights * (self._factors[items] @ (self._rotation @ inverse))

@@ -1,0 +1,102 @@
+"""Lists that are not a user's items: similar items, items of the same baskets, an item's audience, and like users."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from mfrec.config import Ranking
+from mfrec.data.hold.sparse import SparseRows
+from mfrec.errors import InputError, Message, warn
+from mfrec.model.lists.baskets import Baskets
+from mfrec.model.lists.filters import ItemFilter
+from mfrec.model.lists.scan import NO_SKETCH, WORTH_A_SKETCH, Sketch, best_for
+from mfrec.model.lists.selection import Found
+from mfrec.model.lists.topn import Lists, Queries, Scorer
+from mfrec.model.weights import NO_SEEN_ITEMS, Weights
+
+_BARRED = np.float32(-1e30)  # it is finite, since it is multiplied by 0 where it does not apply
+
+
+def _directions(factors: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Unit vectors, with one more column that is _BARRED for the rows without ratings."""
+    if not factors.shape[1]:
+        raise InputError("This model has no factors, so it cannot tell what is similar.")
+    norms = np.maximum(np.linalg.norm(factors, axis=1, keepdims=True), np.float32(1e-30))
+    return np.column_stack([factors / norms, _BARRED * (counts == 0)])
+
+
+class Related:
+    """All its lists are on the host."""
+
+    def __init__(self, weights: Weights, item_factors: np.ndarray, scorer: Scorer) -> None:
+        self._weights, self._item_factors, self._scorer = weights, item_factors, scorer
+        self.everyone = ItemFilter(weights.users, np.arange(len(weights.ids[0]), dtype=np.int32), "user")
+
+    @functools.cached_property
+    def _user_vectors(self) -> np.ndarray:
+        return self._weights.vectors().table.astype(np.float32, copy=False)
+
+    @functools.cached_property
+    def _user_directions(self) -> np.ndarray:
+        return _directions(self._user_vectors, self._weights.counts[0])
+
+    @functools.cached_property
+    def _item_directions(self) -> np.ndarray:
+        return _directions(self._item_factors, self._weights.counts[1])
+
+    def similar(self, side: int, rows: np.ndarray, top: int, allowed: ItemFilter) -> Iterator[Lists]:
+        """By the cosine of the factors, without the row itself.
+
+        Rows that come from features alone lie near the middle of their kind, and would crowd out all real neighbours.
+        So a row with ratings gets them only if the filter offers them.
+        """
+        table = self._item_directions if side else self._user_directions
+        asked = table[rows]
+        asked[:, -1] = 0 if allowed.offers_new else asked[:, -1] == 0
+        itself = SparseRows(np.arange(len(rows) + 1), rows.astype(np.int32))
+        queries = Queries(asked, np.arange(len(rows)), itself)
+        found = self._scorer.best(queries, table, allowed.barriers, allowed.attainable(top), allowed.caps)
+        for lists in map(self._scorer.on_host, found):
+            lists.items[lists.scores < _BARRED / 2] = -1
+            yield lists
+
+    @functools.cached_property
+    def _baskets(self) -> Baskets:
+        if (events := self._weights.wanted_events) is None:
+            raise InputError(Message("{}, so it does not know what was bought together.", NO_SEEN_ITEMS))
+        return Baskets(events, len(self._item_factors))
+
+    def together(self, items: np.ndarray, top: int, allowed: ItemFilter) -> Iterator[Lists]:
+        return self._baskets.best(items, allowed.barriers, allowed.attainable(top), allowed.caps)
+
+    @functools.cached_property
+    def _user_sketch(self) -> Sketch:
+        return Sketch.of(self._user_vectors)
+
+    @functools.cached_property
+    def _users_by_item(self) -> SparseRows:
+        seen = self._weights.seen or SparseRows.empty(0)
+        users = np.repeat(np.arange(len(seen.starts) - 1, dtype=np.int32), np.diff(seen.starts))
+        return SparseRows.from_pairs(seen.indices, users, len(self._item_factors))
+
+    def _skipped_users(self, item: int, with_seen: bool) -> np.ndarray:
+        """Those who have had the item; or with seen items, only those who have returned or disliked it."""
+        had, events, wanted = self._users_by_item.row(item), self._weights.events, self._weights.wanted_events
+        if not with_seen:
+            return had
+        return had[~wanted.seen.holds(had, np.full(len(had), item))] if wanted and wanted is not events else had[:0]
+
+    def audiences(self, items: np.ndarray, options: Ranking, allowed: ItemFilter) -> Iterator[Found]:
+        """By the plain score. A blend orders one user's items, and its scores cannot be compared between users."""
+        weights, sketch = self._weights, self._user_sketch if len(allowed) > WORTH_A_SKETCH else NO_SKETCH
+        if weights.seen is None and not options.include_seen:
+            warn(Message("{}, so users who have had an item cannot be left out.", NO_SEEN_ITEMS))
+        unit, offsets, item_offsets = np.float32(weights.vectors().unit), weights.user_offsets(), weights.item_offsets()
+        for item in items:
+            queries, skipped = (
+                [(unit * self._item_factors[item], allowed.indices)],
+                self._skipped_users(item, options.include_seen),
+            )
+            users, scores = best_for(queries, self._user_vectors, offsets, sketch, skipped, options.top)
+            yield users, scores + item_offsets[item] + np.float32(weights.scale.mean)
