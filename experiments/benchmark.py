@@ -37,6 +37,7 @@ REAL = [
     "other_peers",
     "start",
     "accuracy",
+    "paper",
     "completion",
     "gibbs",
     "timed",

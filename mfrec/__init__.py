@@ -1,7 +1,7 @@
-"""Matrix factorisation by Hogwild SGD. The names in `__all__` are the whole API; every submodule is private."""
+"""Recommender models from ratings and events. The names in `__all__` are the whole API; every submodule is private."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mfrec.errors import DivergenceError, InputError, MfrecError, MfrecWarning
 from mfrec.runtime.interrupts import interruptible
@@ -35,11 +35,13 @@ _HOMES = {
 }
 
 
-@interruptible
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'mfrec' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"mfrec.{_HOMES[name]}"), name)
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
+
+    @interruptible
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'mfrec' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"mfrec.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -33,7 +33,7 @@ def type_of(setting: Field[object]) -> str:
 def meaning_of(setting: Field[object], flags: bool = False) -> str:
     """With its default."""
     default = setting.default
-    default = ("on" if default else "off") if flags and isinstance(default, bool) else default
+    default = ("on" if default else None) if flags and isinstance(default, bool) else default
     with speaking_flags(flags):
         return str(rule_of(setting).help) + ("" if default is None else f" Default: {default}.")
 
@@ -50,8 +50,7 @@ def showing(*groups: type[Settings], only: Collection[str] = ()) -> Callable[[Fu
             if name not in signature.parameters:
                 kind, annotation = inspect.Parameter.KEYWORD_ONLY, _Text(type_of(setting))
                 parameters.append(inspect.Parameter(name, kind, default=setting.default, annotation=annotation))
-            if f"\n{name}:" not in lines[0]:
-                lines.append(textwrap.fill(f"{name}: {meaning_of(setting)}", 112, subsequent_indent="    "))
+            lines.append(textwrap.fill(f"{name}: {meaning_of(setting)}", 112, subsequent_indent="    "))
         function.__signature__, function.__doc__ = signature.replace(parameters=parameters), "\n".join(lines)
         return function
 

@@ -85,7 +85,8 @@ class MatrixFactorization(RegressorMixin, _Parameters, BaseEstimator):
             users, items, y, weights=weights, duplicates="mean" if rated else "sum", missing=self.missing
         )
         # A regressor is asked to predict y, so the data chooses no other goal.
-        self.model_ = mfrec.train(ratings, **self.get_params() | {"loss": self._loss.name})
+        given: dict[str, Any] = self.get_params() | {"loss": self._loss.name}
+        self.model_ = mfrec.train(ratings, **{name: value for name, value in given.items() if value is not None})
         return self
 
     def predict(self, X: Data) -> np.ndarray:

@@ -59,7 +59,7 @@ def words_of(code):
     return set(re.findall(r"\w+", " ".join(code)))
 
 
-PYTHON = code_in(ROOT / "docs/python.md")
+PYTHON = code_in(ROOT / "docs/reference.md")
 # docs/architecture.md is for developers, and names much that is private.
 SHOWN = words_of(code_in(ROOT / "README.md", *set(ROOT.glob("docs/*.md")) - {ROOT / "docs/architecture.md"}))
 SHOWN |= {setting.name for setting in SETTINGS}

@@ -41,7 +41,3 @@ def with_table(text):
     lines += [[_flags(row), *(_cell(row, column) for column in COLUMNS.values())] for row in ROWS]
     table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     return re.sub(r"(?s)(?<=<!-- support -->\n).*?(?=<!-- /support -->)", table, text)
-
-
-if __name__ == "__main__":
-    PAGE.write_text(with_table(PAGE.read_text()))

@@ -1,3 +1,4 @@
+import warnings
 from dataclasses import fields
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 import mfrec
 from mfrec.config import Config, Reading, Run, sort_settings
 from mfrec.runtime.yamlfile import read_yaml
+from mfrec.studies.plan import read_plan
 
 
 @pytest.mark.parametrize(
@@ -53,9 +55,11 @@ def test_bad_yaml(write, content, message):
 
 def test_every_setting_is_a_flag_of_train(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    shown = cli("train", "--help").out
+    shown = cli("train", "--help-all").out
     assert all(
-        f"--{setting.name.replace('_', '-')} " in shown for group in (Config, Reading, Run) for setting in fields(group)
+        f"\n  --{setting.name.replace('_', '-')} " in shown
+        for group in (Config, Reading, Run)
+        for setting in fields(group)
     )
 
 
@@ -69,3 +73,31 @@ def test_audience_factors_has_one_name(cli, small, write):
         mfrec.train(small, implicit=True)
     assert "Unknown setting 'implicit'" in cli("train", "--config", write("implicit: true"), status=2).err
     assert "No such option" in cli("train", "--implicit", status=2).err
+
+
+def test_a_setting_without_effect_warns_wherever_it_is_given(small, write, cli):
+    def warned(call=mfrec.train, **settings):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            call(small, **{"factors": 4, "epochs": 1, "reg": 1} | settings)
+        return [str(own.message) for own in caught]
+
+    idle, switching = write("groups: 5\n"), write("precision: mascot\ngroups: 5\n", "switching")
+    right = ["--groups has an effect only with --precision mascot."]
+    assert warned(groups=5) == warned(config=idle) == warned(config=idle, precision="fp32") == right
+    assert warned(mfrec.cross_validate, groups=5, folds=2) == right
+    assert warned(config=switching, precision="fp32") == []
+    for goal in ("ratings", "lists"):
+        assert warned(**mfrec.train(small, goal=goal, factors=4, epochs=1, reg=1, keep_seen=False).config) == []
+    assert cli("train", "--config", idle, "--epochs=1", "--factors=4").err.count(right[0]) == 1
+    plan = "settings: {groups: 5, lr_decay: 1, epochs: 1, factors: 4}\nvariants: {a: {optimizer: sgd}, b: {}}"
+    with pytest.warns(mfrec.MfrecWarning) as caught:
+        read_plan(write(plan, "plan"))
+    assert [str(own.message) for own in caught] == right
+
+
+def test_columns_may_be_a_dict_and_a_model_says_what_it_is(write):
+    ratings = mfrec.read_ratings(write("b,a\nx,ann\ny,ann\n"), columns={"user": "a", "item": "b"})
+    assert (
+        repr(mfrec.train(ratings, factors=4, blend=False))
+        == "<Model of lists: 1 users, 2 items, 4 factors in float32, from 2 events>"
+    )

@@ -1,7 +1,9 @@
-"""The manual's `sh` and `python` examples run as written. `bash` ones need a fresh machine, a GPU or a cluster."""
+"""The manual's examples run as written. The two in `bash` install mfrec, as .ci/run does."""
 
 import contextlib
+import inspect
 import os
+import pydoc
 import re
 import shlex
 import shutil
@@ -12,7 +14,8 @@ from pathlib import Path
 import pytest
 
 import mfrec
-from tests import support_table
+from mfrec.signatures import meaning_of
+from tests import generate
 from tests.helpers import ONE_CLUSTER, ROOT, SHOP, spawn
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -83,12 +86,22 @@ def test_links_lead_somewhere(page):
         ]
 
 
-def test_everything_public_is_in_the_manual():
-    members = [name for own in (mfrec.Model, mfrec.Ratings, mfrec.Trainer) for name in vars(own) if name[0] != "_"]
-    text = (ROOT / "docs/python.md").read_text()
-    assert [name for name in [*mfrec.__all__, *members] if name.replace("item_", "user_") not in text] == []
+def test_generated_files_are_up_to_date():
+    files = generate.generated()
+    assert [path.name for path, text in files.items() if path.read_text() != text] == []
+    assert "| `--goal lists` | yes | yes | yes | yes | no |" in files[ROOT / "docs/commands.md"]
 
 
-def test_the_table_of_what_goes_with_what_is_the_codes():
-    text = support_table.PAGE.read_text()
-    assert text == support_table.with_table(text) and "| `--goal lists` | yes | yes | yes | yes | no |" in text
+def test_docstrings_name_every_argument():
+    kinds = mfrec.Model, mfrec.Ratings, mfrec.Trainer
+    members = [getattr(kind, name) for kind in kinds for name in vars(kind) if name[0] != "_"]
+    functions = [getattr(mfrec, name) for name in mfrec.__all__ if name.islower()]
+    for function in filter(callable, [*members, *functions, mfrec.Trainer.__init__]):
+        described = " ".join(re.findall(r"(?m)^([a-z_, ]+):", inspect.getdoc(function))).replace(",", "").split()
+        assert set(inspect.signature(function).parameters) - {"self", *described} == set(), function.__name__
+
+
+def test_help_shows_every_setting_with_its_type_and_meaning():
+    shown = " ".join(pydoc.render_doc(mfrec.train, renderer=pydoc.plaintext).split())
+    assert "epochs: int = None" in shown and 'order: Literal["users", "shuffled"]' in shown and "**" not in shown
+    assert all(f"{name}: {meaning_of(own)[:20]}" in shown for name, own in generate.SETTINGS.items())

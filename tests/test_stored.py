@@ -6,6 +6,7 @@ import re
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import mfrec
@@ -122,10 +123,17 @@ def test_a_blend_and_its_tables_are_still_read_from_a_model():
     assert mfrec.load(STORED / "model-6-events.safetensors").config["blend"] is False
 
 
+def test_words_returns_and_the_time_of_training_are_still_read_from_a_model():
+    model, then = mfrec.load(path := STORED / "model-8-words.safetensors", mmap=True), expected(path)
+    launched = mfrec.update(model, item_features=pd.DataFrame({"item": ["launched"], "about": ["a green cup"]}))
+    assert dict(launched.recommend("u2", 99, include_seen=True)) == pytest.approx(then["after a launch"], abs=1e-4)
+    assert "i0" not in then["after a launch"] and model.describe()["trained_at"] == then["trained_at"]
+
+
 @stored("model-*.safetensors")
 def test_any_model_takes_an_update_only_once_and_is_saved_whole(path, tmp_path):
     new = mfrec.Ratings.from_arrays(["u1", "u1", "new"], ["i0", "novel", "i0"], [2, 4, 3], [1_700_900_000] * 3)
-    if "events" in path.name or "blend" in path.name:  # its times are positions
+    if any(word in path.name for word in ("events", "blend")):  # its times are positions
         new = mfrec.Ratings.from_arrays(*new.to_arrays(), [9] * 3)
     (once := mfrec.update(path, new)).save(tmp_path / "m")
     assert same_factors(once, twice := mfrec.update(tmp_path / "m", new))

@@ -38,5 +38,5 @@ def run(folder):
             ),
             "Imported": (mfrec.load(trained, format="libmf").evaluate(test).rmse, libmf_rmse(trained, *held)),
         }
-    lines = [[name, *(f"{rmse:.5f}" for rmse in pair)] for name, pair in rows.items()]
-    yield "exchange", table(["Test RMSE on ml-100k", "mfrec", "LIBMF"], lines)
+    lines = [[name, f"{theirs - ours:+.5f}"] for name, (ours, theirs) in rows.items()]
+    yield "exchange", table(["One model on ml-100k", "LIBMF's test RMSE, less mfrec's"], lines)

@@ -25,8 +25,16 @@ def run(folder):
         found = model.predict(users, items, interval=0.9)
         errors = (found["prediction"] - values)[np.argsort(found["deviation"], kind="stable")]
         held, tenth = np.mean((found["low"] <= values) & (values <= found["high"])), len(errors) // 10
-        ours = f"**{rmse(errors):.4f}** ({rmse(errors) / usual - 1:+.1%})"
+        ours = f"**{rmse(errors):.4f}**", f"{rmse(errors) / usual - 1:+.1%}"
         tenths = [f"{rmse(own):.2f}" for own in (errors[:tenth], errors[-tenth:])]
-        rows.append([name, f"{usual:.4f}", ours, f"{spent:.1f}", f"{held:.1%}", *tenths])
-    header = ["Test RMSE", "Default", "gibbs", "Seconds", "In the 90% interval", "Surest tenth", "Least sure"]
+        rows.append([name, *ours, f"{spent:.1f}", f"{held:.1%}", *tenths])
+    header = [
+        "Test RMSE",
+        "gibbs",
+        "Against the default",
+        "Seconds",
+        "In the 90% interval",
+        "Surest tenth",
+        "Least sure",
+    ]
     yield "gibbs", table(header, rows)

@@ -33,8 +33,8 @@ def beside_implicit(folder):
         fit(name)
     spent = race({name: lambda name=name: seconds(lambda: fit(name)) for name in (PEER, *OURS)})
     ndcg = {name: (split.ndcg_of_scores if name == PEER else split.ndcg_of_model)(models[name]) for name in spent}
-    rows = [[name, f"{ndcg[name]:.4f}", f"{spent[name]:.2f}", f"{spent[name] / spent[PEER]:.2f}"] for name in spent]
-    return table(["ml-1m", "NDCG@20", "Seconds", "Of implicit's time"], rows)
+    rows = [[name, f"{ndcg[name] / ndcg[PEER] - 1:+.1%}", f"{spent[name] / spent[PEER]:.2f}"] for name in OURS]
+    return table(["ml-1m", "NDCG@20, against implicit's", "Time, as a share of implicit's"], rows)
 
 
 GROWTH = """

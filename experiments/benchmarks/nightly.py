@@ -32,9 +32,9 @@ def of_ratings(folder):
         train = pd.read_csv(Path(folder, name, "train.tsv"), sep="\t", names=["user", "item", "rating"])
         *models, cost = nights(train.sample(frac=1, random_state=0), 30, **settings)
         stale, updated, anew = (model.evaluate(Path(folder, name, "test.tsv")).rmse for model in models)
-        closed, label = (stale - updated) / (stale - anew), name + ", `--no-keep-seen`" * bool(settings)
-        rows.append([label, *(f"{rmse:.4f}" for rmse in (stale, updated, anew)), f"{closed:.0%}", f"{cost:.2f}"])
-    return table(["Test RMSE", "Stale", "After 30 updates", "Trained anew", "Gap closed", "Cost"], rows)
+        label = name + ", `--no-keep-seen`" * bool(settings)
+        rows.append([label, "RMSE", *(f"{rmse / anew - 1:+.1%}" for rmse in (stale, updated)), f"{cost:.2f}"])
+    return rows
 
 
 def of_lists(folder):
@@ -43,13 +43,17 @@ def of_lists(folder):
         train = pd.read_csv(Path(folder, "lists", name, "train.csv")).sort_values("timestamp", kind="stable")
         *models, cost = nights(train, 50, goal="lists", split=split)
         stale, updated, anew = (model.evaluate(Path(folder, "lists", name, "test.csv"), 20).ndcg for model in models)
-        rows.append(
-            [name, *(f"{ndcg:.4f}" for ndcg in (stale, updated, anew)), f"{updated / anew - 1:+.1%}", f"{cost:.2f}"]
-        )
-    return table(["NDCG@20", "Stale", "After 50 updates", "Trained anew", "Difference", "Cost"], rows)
+        rows.append([name, "NDCG@20", *(f"{ndcg / anew - 1:+.1%}" for ndcg in (stale, updated)), f"{cost:.2f}"])
+    return rows
 
 
 def run(folder):
     warnings.simplefilter("ignore", mfrec.MfrecWarning)
-    yield "nightly", of_ratings(folder)
-    yield "nightly-lists", of_lists(folder)
+    header = [
+        "Against training anew",
+        "Measure",
+        "Without updates",
+        "With them",
+        "Time of one update, as a share of a full training",
+    ]
+    yield "nightly", table(header, of_ratings(folder) + of_lists(folder))

@@ -54,6 +54,8 @@ def peaks():
 
 def run(folder):
     sys.path.insert(0, str(peers.ROOT))
-    yield "nodes", table(["ml-1m", "Test RMSE"], [[name, f"{rmse:.4f}"] for name, rmse in rmses(folder)])
+    (_, alone), *others = rmses(folder)
+    rows = [[name, f"{rmse / alone - 1:+.2%}"] for name, rmse in others]
+    yield "nodes", table(["ml-1m", "Test RMSE, against one machine's"], rows)
     header = ["The driver's peak, MB", "k=16", "k=128", "The factors grow by", "Its growth, of theirs"]
     yield "driver", table(header, list(peaks()))

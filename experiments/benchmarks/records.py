@@ -17,7 +17,7 @@ from benchmarks.lists import HINTS
 
 class Board(NamedTuple):
     task: str
-    published: str  # with references that docs/lists.md resolves
+    published: str  # with references that docs/benchmarks.md resolves
     split: str | None
     metric: str
     top: int

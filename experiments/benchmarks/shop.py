@@ -1,4 +1,4 @@
-"""What a catalogue with caps adds to the time of lists, and an audience beside implicit's list. All data is synthetic."""
+"""What a catalogue with caps adds to a list's time, and an audience beside implicit's list. The data is synthetic."""
 
 import numpy as np
 import pandas as pd
@@ -26,7 +26,7 @@ def catalogues(model):
 
 
 def with_caps(blend):
-    model = mfrec.train(mfrec.Ratings(ratings_in(Shape(10_000, 100_000, 2_000_000))), blend=blend, **QUICK)
+    model = mfrec.train(mfrec.Ratings(ratings_in(Shape(10_000, 103_000, 2_000_000))), blend=blend, **QUICK)
     users = model.user_ids[:200].tolist()
     stocks = {"plain": None} | {name: model.filter(catalogue=own, per_category=2) for name, own in catalogues(model)}
     one = race(

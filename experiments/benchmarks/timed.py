@@ -60,10 +60,17 @@ def run(folder):
         ours(train, test, solver="gibbs", time=True, epochs=1)  # loads the kernels
         usual, timed = (np.median([ours(train, test, time=own, seed=n)[1] for n in range(5)]) for own in (False, True))
         theirs, gains = myfm_with_time(train, test), [*gains, timed / usual - 1]
-        cells = [f"{usual:.4f}", f"{timed:.4f} ({gains[-1]:+.1%})", f"{theirs[1]:.4f}, {theirs[0]:.1f} s"]
+        cells = [f"{timed:.4f} ({gains[-1]:+.1%})", f"{theirs[1]:.4f}, {theirs[0]:.1f} s"]
         two, one = (ours(train, test, solver="gibbs", time=True, threads=threads) for threads in (THREADS, 1))
         shares = [f"{own[0] / theirs[0]:.2f}" for own in (two, one)]
         rows.append([path.name, *cells, f"**{two[1]:.4f}**, {two[0]:.1f} s", *shares])
-    rows.append(["Mean", "", f"{np.mean(gains):+.1%}", *[""] * 4])
-    header = ["Test RMSE", "Default", "`--time`", "myFM", "gibbs, `--time`", "Of myFM's time", "On one thread"]
+    rows.append(["Mean", f"{np.mean(gains):+.1%}", *[""] * 4])
+    header = [
+        "Test RMSE",
+        "`--time`, against the default",
+        "myFM",
+        "gibbs, `--time`",
+        "Of myFM's time",
+        "On one thread",
+    ]
     yield "timed", table(header, rows)

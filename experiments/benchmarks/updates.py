@@ -22,17 +22,22 @@ def run(folder):
     folded = mfrec.train(part(train, ~new_user)).fold_in(part(train, new_user))
     theirs = part(held, users[held[0].astype(int)])
     rows = [
-        ["Trained with them", f"{retrained.evaluate(theirs).rmse:.4f}"],
-        ["Folded in", f"{folded.evaluate(theirs).rmse:.4f}"],
+        [
+            "`fold_in` of those users alone",
+            f"{folded.evaluate(theirs).rmse / retrained.evaluate(theirs).rmse - 1:+.2%}",
+            "",
+        ]
     ]
-    yield "fold-in", table(["ml-1m, 10% of the users", "Their test RMSE"], rows)
 
     late = new_user | items[train[1].astype(int)] | (random.random(len(whole)) < 0.1)
     stale, new = mfrec.train(part(train, ~late)), part(train, late)
     ways = {
-        "`update`": lambda: mfrec.update(stale, new, threads=THREADS),
-        "Trained anew": lambda: mfrec.train(whole, threads=THREADS),
+        "update": lambda: mfrec.update(stale, new, threads=THREADS),
+        "anew": lambda: mfrec.train(whole, threads=THREADS),
     }
     spent = race({name: lambda way=way: seconds(way) for name, way in ways.items()}, 9)
-    rows = [[name, f"{way().evaluate(test).rmse:.4f}", f"{spent[name]:.2f}"] for name, way in ways.items()]
-    yield "update", table(["ml-1m", "Test RMSE", "Seconds"], [["Stale", f"{stale.evaluate(test).rmse:.4f}", ""], *rows])
+    old, updated = (
+        f"{own.evaluate(test).rmse / retrained.evaluate(test).rmse - 1:+.2%}" for own in (stale, ways["update"]())
+    )
+    rows = [["No update", old, ""], ["`update`", updated, f"{spent['update'] / spent['anew']:.2f}"], *rows]
+    yield "update", table(["ml-1m", "Test RMSE, against training anew", "Time, as a share of that"], rows)

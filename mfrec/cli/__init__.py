@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import mfrec
-from mfrec.cli import data, interrupt, lists, models, streams, studies, training
+from mfrec.cli import data, help, interrupt, lists, models, streams, studies, training
 from mfrec.cli.options import Command
 from mfrec.cli.output import note
 from mfrec.errors import InputError, MfrecError, speaking_flags
@@ -21,7 +21,9 @@ _TAKE_IDS = (lists.recommend, lists.similar, lists.audience)  # an id may start 
 def _add_commands(panel: str, *commands: Command) -> None:
     for command in commands:
         context = {"ignore_unknown_options": command in _TAKE_IDS}
-        app.command(command.__name__.rstrip("_"), rich_help_panel=panel, context_settings=context)(command)
+        app.command(command.__name__.rstrip("_"), cls=help.Command, rich_help_panel=panel, context_settings=context)(
+            command
+        )
 
 
 _add_commands("Train", training.train, models.update, studies.tune, studies.experiment, training.warm)

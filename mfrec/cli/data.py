@@ -12,7 +12,7 @@ from mfrec.config import MOST_BANDS, Config, Reading, Run, Study, sort_settings
 from mfrec.runtime import outputs
 
 
-@with_flags(Reading)
+@with_flags(Reading, usual=[*vars(Reading())])
 def inspect(
     paths: Annotated[list[str], argument("RATINGS|MODEL", "Ratings, or a model file.")],
     json: Json = False,
@@ -33,13 +33,18 @@ def inspect(
     print_facts(ratings.describe(), json)
 
 
-@with_flags(Config, Reading, only=["goal", "loss", *vars(Reading())])
+@with_flags(Config, Reading, only=["goal", "loss", *vars(Reading())], usual=["out", "goal", "columns", "weights"])
 def prepare(
     ratings: Annotated[list[str], argument("RATINGS", "Files, a folder, or - for standard input.")],
     out: Annotated[str, option("DIR", "The folder to write.")],
     bands: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=MOST_BANDS, help="At least one for each Ray worker. Default: by size."),
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=MOST_BANDS,
+            help="The parts that users and items are each cut into. Give two for each Ray worker. Default: by size.",
+        ),
     ] = None,
     json: Json = False,
     **settings: Flag,
@@ -54,7 +59,14 @@ def prepare(
     print_facts(prepared.describe(), json)
 
 
-@with_flags(Run, Study, Config, Reading, only=["holdout", "split", "folds", "seed", "goal", *vars(Reading())])
+@with_flags(
+    Run,
+    Study,
+    Config,
+    Reading,
+    only=["holdout", "split", "folds", "seed", "goal", *vars(Reading())],
+    usual=["out", "holdout", "split", "folds", "seed"],
+)
 def split(
     ratings: RatingsPaths,
     out: Annotated[str, option("DIR", "Write train.csv and test.csv into this folder.")],
@@ -69,10 +81,10 @@ def split(
     print_facts({"folds": len(sizes), "train": sizes[-1][0], "test": sizes[-1][1]}, json)
 
 
-@with_flags(Config, only=["seed"])
+@with_flags(Config, only=["seed"], usual=["out", "seed"])
 def synth(
     out: Annotated[str, option("FILE", "Write CSV here; or .tsv or .parquet, by the name.")],
-    shape: Annotated[str, option(None, "sample, ml-10m, ml-25m, netflix or yahoo.")] = "sample",
+    shape: Annotated[str, option("sample|ml-10m|ml-25m|netflix|yahoo", "The set whose size to imitate.")] = "sample",
     ratings: Annotated[int | None, option("N", "Make this many ratings instead.")] = None,
     **settings: Flag,
 ) -> None:

@@ -22,7 +22,7 @@ Exclude = Annotated[str | None, option("FILE", "Never list these: one id a line,
 MoreIds = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="ID")]
 
 
-@with_flags(Ranking, Reading)
+@with_flags(Ranking, Reading, usual=["user", "everyone", "ratings", "catalogue", *vars(Ranking())])
 def recommend(
     context: typer.Context,
     model: ModelPath,
@@ -67,7 +67,12 @@ def recommend(
     print_rows(recommendation_tables(loaded, names, listing), out)
 
 
-@with_flags(Ranking, Reading, only=["top", "min_ratings", "per_category", "encoding", "columns"])
+@with_flags(
+    Ranking,
+    Reading,
+    only=["top", "min_ratings", "per_category", "encoding", "columns"],
+    usual=["item", "every", "user", "together", "catalogue", *vars(Ranking())],
+)
 def similar(
     context: typer.Context,
     model: ModelPath,
@@ -105,7 +110,7 @@ def similar(
     print_rows(tables, out)
 
 
-@with_flags(Ranking, Reading, only=["top", "min_ratings", "encoding", "columns"])
+@with_flags(Ranking, Reading, only=["top", "min_ratings", "encoding", "columns"], usual=["item", "top", "min_ratings"])
 def audience(
     context: typer.Context,
     model: ModelPath,

@@ -29,11 +29,11 @@ from mfrec.studies import measure_columns
 WORSE = 3  # the exit status of evaluate --against
 
 
-@with_flags(Reading)
+@with_flags(Reading, usual=["top", "against", "columns"])
 def evaluate(
     model: ModelPath,
     ratings: RatingsPaths,
-    top: Annotated[int | None, option("N", "Also measure lists of N items, beside popularity.")] = None,
+    top: Annotated[int | None, option("N", "Measure lists of N items. Default: 10 for a model of lists.")] = None,
     relevant: Annotated[float | None, option("X", "In lists, count only ratings of at least this as hits.")] = None,
     include_seen: Annotated[
         bool, option(None, "Let lists hold items that the user has had.", "--include-seen")
@@ -62,13 +62,17 @@ def evaluate(
         raise typer.Exit(WORSE)
 
 
-@with_flags(Reading, without=["duplicates", "weights"])
+@with_flags(Reading, without=["duplicates", "weights"], usual=["out", "columns"])
 def predict(
     model: ModelPath,
-    pairs: Annotated[list[str], argument("PAIRS", "Files of user and item, and for --time a timestamp.")],
+    pairs: Annotated[
+        list[str],
+        argument("PAIRS", "Files with a user and an item in each row, and a timestamp if the model uses times."),
+    ],
     out: TableOut = None,
     interval: Annotated[
-        float | None, option("X", "gibbs: add the range that holds the rating with this chance.")
+        float | None,
+        option("X", "For a model from Gibbs sampling: add the range that holds the rating with this chance."),
     ] = None,
     **reading: Flag,
 ) -> None:
@@ -83,7 +87,14 @@ def predict(
     print_rows(prediction_tables(loaded, store, interval), out)
 
 
-@with_flags(Config, Reading, Run, only=[*UPDATE_SETTINGS, *vars(Reading()), *FEATURE_SETTINGS[:2]], defaults=[])
+@with_flags(
+    Config,
+    Reading,
+    Run,
+    only=[*UPDATE_SETTINGS, *vars(Reading()), *FEATURE_SETTINGS[:2]],
+    defaults=[],
+    usual=["out", "item_features", "user_features", "columns"],
+)
 def update(
     model: ModelPath,
     out: Annotated[str, option("MODEL", "Save the new model here. It may be the old one.")],
@@ -110,14 +121,16 @@ def update(
 
 def export(
     model: ModelPath,
-    format: Annotated[str, option(None, "libmf, with an id map in FILE.ids.csv; or parquet vectors.")],
+    format: Annotated[
+        str, option("parquet|libmf", "Vectors for a database, or a model for LIBMF with its ids in FILE.ids.csv.")
+    ],
     out: Annotated[str, option("FILE", "The file to write.")],
-    keep_ids: Annotated[bool, option(None, "libmf: use the integer ids as row numbers.", "--keep-ids")] = False,
+    keep_ids: Annotated[bool, option(None, "For libmf: use the integer ids as row numbers.", "--keep-ids")] = False,
     include_seen: Annotated[
         bool, option(None, "Add each user's seen items: a column, or FILE.seen.csv for libmf.", "--include-seen")
     ] = False,
     plain: Annotated[
-        bool, option(None, "parquet: only the items' factors, whose cosines are those of similar.", "--plain")
+        bool, option(None, "For parquet: write only the items' factors, whose cosines are those of similar.", "--plain")
     ] = False,
 ) -> None:
     """Write a model for LIBMF, or as vectors for a vector database."""
@@ -132,7 +145,7 @@ def export(
 def import_(
     file: Annotated[str, argument("FILE", "A model file of another tool.")],
     out: Annotated[str, option("MODEL", "Save the model to this file.")],
-    format: Annotated[str, option(None, "Only libmf, whose row numbers become the ids.")] = "libmf",
+    format: Annotated[str, option("libmf", "The tool. LIBMF's row numbers become the ids.")] = "libmf",
 ) -> None:
     """Read a model that LIBMF has trained."""
     check_out(out, outputs.MODEL, file)
@@ -140,12 +153,14 @@ def import_(
     note(f"Saved the model to {out}. It predicts what LIBMF does, and does not know which items a user has seen.")
 
 
-@with_flags(Ranking, Reading, only=["per_category", "columns", "encoding"])
+@with_flags(Ranking, Reading, only=["per_category", "columns", "encoding"], usual=["catalogue", "per_category"])
 def serve(
     model: ModelPath,
     catalogue: CatalogueFile = None,
-    host: Annotated[str, option(None, "The address to listen on. There is no authentication.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, option("ADDRESS", "The address to listen on. There is no authentication.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65_535, help="The port to listen on. 0 takes a free one.")
+    ] = 8000,
     log_requests: Annotated[bool, option(None, "Print a line of JSON for each request.", "--log-requests")] = False,
     **settings: Flag,
 ) -> None:

@@ -1,19 +1,21 @@
 """Flags made from the settings in config.py, and the arguments that several commands share."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import Field, fields
+from dataclasses import Field
 from typing import Annotated, Any
 
 import typer
 
 import mfrec
+from mfrec.cli.help import print_whole_help
 from mfrec.cli.output import note
 from mfrec.config import Settings, rule_of
-from mfrec.errors import speaking_flags
+from mfrec.signatures import meaning_of, settings_in
 
 Command = Callable[..., None]
-Flag = str | bool | None  # the value of a setting's flag, which is None if the flag is not given
+Flag = Any  # a setting's flag: text or a switch, which the setting checks; or None if it is not given
 
 
 def argument(metavar: str, help: str) -> object:
@@ -25,31 +27,35 @@ def option(metavar: str | None, help: str, *names: str) -> object:
 
 
 ModelPath = Annotated[str, argument("MODEL", "A model file.")]
-_RATINGS_HELP = "Files of ratings, a folder of them, a prepared folder, or - for standard input."
+_RATINGS_HELP = "Files of ratings or events, a folder of them, or - for standard input."
 RatingsPaths = Annotated[list[str], argument("RATINGS", _RATINGS_HELP)]
 RatingsOrSample = Annotated[list[str] | None, argument("RATINGS", f"{_RATINGS_HELP} Default: a synthetic sample.")]
-Json = Annotated[bool, option(None, "Print one JSON object.", "--json")]
-Scoring = Annotated[str, option("TEXT", "Where to score the items: cpu or cuda.")]
-ConfigFile = Annotated[str | None, option("FILE", "YAML settings. Flags override them.")]
+Json = Annotated[bool, option(None, "Print the result as one JSON object.", "--json")]
+Scoring = Annotated[str, option("cpu|cuda", "Where to score the items.")]
+ConfigFile = Annotated[str | None, option("FILE", "A YAML file of settings. Flags override it.")]
 CatalogueFile = Annotated[
     str | None, option("FILE", "A table of items with any of the columns available, category and boost.")
 ]
 TableOut = Annotated[str | None, option("FILE", "Write CSV here, or Parquet if the name ends in .parquet.")]
 
 
-def _annotation(setting: Field[object], with_default: bool, leading: bool) -> object:
+_METAVARS = {
+    "address": "HOST:PORT", "checkpoint": "FILE", "columns": "ROLES", "encoding": "NAME", "half_life": "TIME",
+    "item_columns": "NAMES", "missing": "VALUES", "rescale": "LOW,HIGH", "sep": "CHARACTER", "time_format": "CODES",
+    "user_columns": "NAMES", "weights": "NAME=X,...",
+}  # fmt: skip
+_HelpAll = Annotated[bool, typer.Option("--help-all", is_eager=True, expose_value=False, callback=print_whole_help)]
+
+
+def _annotation(setting: Field[object], with_default: bool, usual: bool) -> object:
     """The annotation from which typer makes a flag."""
-    rule, flag = rule_of(setting), setting.name.replace("_", "-")
-    with speaking_flags():
-        text = f"{rule.help} One of {', '.join(rule.choices)}." if rule.choices else str(rule.help)
-    default = ("on" if setting.default else "off") if isinstance(setting.default, bool) else setting.default
-    text += "" if default is None else f" Default: {default}."
+    rule, flag, text = rule_of(setting), setting.name.replace("_", "-"), meaning_of(setting, flags=True)
+    by_kind = {int: "N", float: "X", object: "FILE"}.get(rule.kind)
     info = typer.Option(
         f"--{flag}/--no-{flag}" if rule.kind is bool else f"--{flag}",
         help=text if with_default else text.partition(" Default:")[0],
-        metavar={int: "N", float: "X", object: "FILE", bool: None}.get(rule.kind, "TEXT"),
-        rich_help_panel=None if leading else rule.panel,
-        show_default=False,
+        metavar="|".join(rule.choices) or _METAVARS.get(setting.name, by_kind),
+        rich_help_panel=None if usual else rule.panel,
     )
     return Annotated[bool | None if rule.kind is bool else str | None, info]
 
@@ -59,11 +65,12 @@ def with_flags(
     only: Collection[str] = (),
     without: Collection[str] = (),
     defaults: Collection[str] | None = None,
-    leading: Sequence[str] = (),
+    usual: Sequence[str] = (),
 ) -> Callable[[Command], Command]:
     """Give a command's `**` parameter one flag for each field.
 
-    `defaults` names the flags whose help shows its default, if not all do. The help starts with those in `leading`.
+    `defaults` names the flags whose help shows its default, if not all do. --help starts with those in `usual`, and
+    leaves the other fields to --help-all.
     """
 
     def decorate(command: Any) -> Command:
@@ -71,14 +78,22 @@ def with_flags(
         # Typer passes all parameters by name, so they may come in any order.
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters = [p.replace(kind=keyword) for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        for setting in (setting for group in groups for setting in fields(group)):
-            if (name := setting.name) in (only or [name]) and name not in without:
-                annotation = _annotation(setting, defaults is None or name in defaults, name in leading)
-                command.__annotations__[name] = annotation
-                parameters.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
-        parameters.sort(key=lambda p: leading.index(p.name) if p.name in leading else len(leading))
-        command.__signature__ = signature.replace(parameters=parameters)
-        return command
+        added = {
+            name: _annotation(setting, defaults is None or name in defaults, name in usual)
+            for name, setting in settings_in(groups, only).items()
+            if name not in without
+        }
+        parameters += [inspect.Parameter(name, keyword, default=None, annotation=added[name]) for name in added]
+        parameters.sort(key=lambda p: usual.index(p.name) if p.name in usual else len(usual))
+        parameters.append(inspect.Parameter("help_all", keyword, default=False, annotation=_HelpAll))
+        command.__annotations__ |= added | {"help_all": _HelpAll}
+
+        @functools.wraps(command)
+        def without_help(help_all: bool = False, **given: object) -> None:
+            command(**given)
+
+        vars(without_help)["__signature__"] = signature.replace(parameters=parameters)
+        return without_help
 
     return decorate
 

@@ -15,10 +15,25 @@ from mfrec.studies import baseline_columns
 FEW_TRIALS = 10  # Optuna draws this many at random before it learns from any
 _NOT_TUNED = ("holdout", "checkpoint", "resume", "folds")
 _SUMMARY_COLUMNS = ["dataset", "variant", "rmse", "ndcg", "popular_ndcg", "recent_ndcg", "train_seconds", "fp32_share"]
-_SUMMARY_COLUMNS += ["mean_rmse", "biases_rmse", "ndcg_with_seen", "ndcg_without_seen", "own_items_ndcg"]
+_SUMMARY_COLUMNS += [
+    "fp32_share_by_seed",
+    "mean_rmse",
+    "biases_rmse",
+    "ndcg_with_seen",
+    "ndcg_without_seen",
+    "own_items_ndcg",
+]
 
 
-@with_flags(Study, Run, Config, Reading, without=_NOT_TUNED, defaults=["budget"])
+@with_flags(
+    Study,
+    Run,
+    Config,
+    Reading,
+    without=_NOT_TUNED,
+    defaults=["budget"],
+    usual=["out", "budget", "trials", "goal", "test"],
+)
 def tune(
     ratings: RatingsOrSample = None,
     out: Annotated[str | None, option("FILE", "Write the winner here, for train --config.")] = None,
@@ -34,12 +49,16 @@ def tune(
     start = time.monotonic()
     from mfrec.runtime.yamlfile import over_config, write_yaml
     from mfrec.studies.tuning import Tuner
+    from mfrec.training.idle import warn_of_idle_settings
 
     given = over_config(flags | {"config": config})
     settings = {name: value for name, value in given.items() if name not in _NOT_TUNED}
     study, run, *_ = sort_settings(settings, Study, Run, Config, Reading)
     check_out(out, outputs.SETTINGS, ratings, config, run.test, run.validation, run.user_features, run.item_features)
     tuner = Tuner(ratings_or_sample(ratings), {k: v for k, v in settings.items() if k not in vars(study)})
+    warn_of_idle_settings(
+        {name: own for name, own in (flags | {"config": config}).items() if own is not None}, tuner.asked
+    )
     with keeping_results_clean():
         result = tuner.tune(start + study.budget, study.trials, note)
     if result["trials"] < min(FEW_TRIALS, study.trials or FEW_TRIALS):
@@ -60,7 +79,7 @@ def tune(
     )
 
 
-@with_flags(Run, Reading, without=["validation", "checkpoint", "resume"])
+@with_flags(Run, Reading, without=["validation", "checkpoint", "resume"], usual=["out", "test", "top"])
 def experiment(
     file: Annotated[str, argument("FILE.yaml", "Data sets, variants and seeds.")],
     out: Annotated[str, option("DIR", "The folder for results. Runs already in it are kept.")],

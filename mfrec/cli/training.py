@@ -2,43 +2,60 @@
 
 import os
 import time
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
 import mfrec
 from mfrec.cli.options import ConfigFile, Flag, Json, RatingsOrSample, option, ratings_or_sample, with_flags
 from mfrec.cli.output import check_out, note, point_out_repeats, print_facts
 from mfrec.cli.progress import follow
 from mfrec.cli.streams import keeping_results_clean
-from mfrec.config import DEFAULT_HOLDOUT, METRICS, ONLY_WITH, Config, Reading, Run, Study, sort_settings
-from mfrec.errors import InputError, Message, Setting
-from mfrec.objectives.losses import LOSSES
+from mfrec.config import DEFAULT_HOLDOUT, METRICS, Config, Reading, Run, Study, sort_settings
+from mfrec.errors import InputError
 from mfrec.runtime import outputs
 from mfrec.studies import Result, measure_columns
 
 if TYPE_CHECKING:
     from mfrec.data.ratings import Source
 
+_USUAL = [
+    "out",
+    "goal",
+    "test",
+    "holdout",
+    "split",
+    "columns",
+    "weights",
+    "item_features",
+    "quick",
+    "factors",
+    "epochs",
+    "backend",
+    "config",
+    "report",
+    "json",
+]
 
-@with_flags(
-    Run, Study, Config, Reading, without=["budget", "trials"], leading=["out", "goal", "test", "quick", "backend"]
-)
+
+@with_flags(Run, Study, Config, Reading, without=["budget", "trials"], usual=_USUAL)
 def train(
     ratings: RatingsOrSample = None,
     config: ConfigFile = None,
     out: Annotated[str | None, option("MODEL", "Save the model to this file.")] = None,
-    report: Annotated[str | None, option("FILE", "Write an HTML page of the run.")] = None,
+    report: Annotated[str | None, option("FILE", "Write a report with charts to this HTML file.")] = None,
     json: Json = False,
     **flags: Flag,
 ) -> None:
-    """Train a model, and report its RMSE or the quality of its lists on held-out ratings.
+    """Train a model, and report how good it is on ratings that it has not seen.
 
-    The defaults need no tuning, so most runs take only the first few options, as in:
+    The defaults need no tuning. A usual run is:
 
     mfrec train ratings.csv --goal lists --out model.safetensors
     """
     from mfrec.runtime.yamlfile import over_config
 
-    settings = over_config(flags | {"config": config})
+    given = {name: value for name, value in (flags | {"config": config}).items() if value is not None}
+    settings = over_config(given)
     folds = Study.from_dict({"folds": settings.pop("folds", None)}).folds
     run = sort_settings(settings, Config, Reading, Run)[2]
     paths = [path for path in (run.checkpoint, out, report) if path]
@@ -53,9 +70,9 @@ def train(
     source = ratings_or_sample(ratings)
     with keeping_results_clean():
         if folds:
-            result = _cross_validate(source, folds, settings, flags, out)
+            result = _cross_validate(source, folds, settings, given, out)
         else:
-            result = _train_once(source, settings, flags, out)
+            result = _train_once(source, settings, given, out)
     result["synthetic"] = not ratings
     if report:
         from mfrec.studies.report import report_runs
@@ -69,33 +86,14 @@ def train(
     print_facts(result, json, shown | measure_columns(result))
 
 
-def _warn_of_idle_flags(flags: dict[str, Flag], config: Config) -> None:
-    """Warn of flags that have no effect. A config file is not checked, as a flag may have made its settings idle."""
-    from mfrec.methods import method_of
-
-    for (name, values), dependents in ONLY_WITH.items():
-        for dependent in dependents:
-            if flags[dependent] is not None and getattr(config, name) not in values:
-                goal = name == "loss" and LOSSES[values[0]].goal
-                needed = f"--goal {goal}" if goal else f"--{name} {' or '.join(values)}"
-                note(f"warning: --{dependent.replace('_', '-')} has an effect only with {needed}.")
-    if flags["rescale"] and config.standardize and config.objective.predicts_ratings:
-        note("warning: --rescale has an effect only with --no-standardize.")
-    method, loss = method_of(config), Setting("loss", config.loss)
-    for cause, ignored in ((method.chosen_by(config), method.ignores), (loss, config.objective.ignores)):
-        for idle in filter(lambda name: flags[name] is not None, ignored):
-            note(str(Message("warning: {} has no effect with {}.", Setting(idle), cause)))
-
-
-def _train_once(source: "Source", settings: dict[str, object], flags: dict[str, Flag], out: str | None) -> Result:
+def _train_once(source: "Source", settings: dict[str, Any], given: Mapping[str, Any], out: str | None) -> Result:
     from mfrec.methods import method_of
     from mfrec.training.trainer import TestedTrainer, overview
 
     asked, _, run = sort_settings(settings, Config, Reading, Run)
     by_default = run.test is None and run.holdout is None
     kind = TestedTrainer if by_default else mfrec.Trainer
-    with method_of(asked).compiling_ahead(asked), kind(source, **settings) as trainer:
-        _warn_of_idle_flags(flags, Config.from_dict(trainer.config))
+    with method_of(asked).compiling_ahead(asked), kind(source, **given) as trainer:
         if by_default:
             which = {"time": "the newest ", "last": "each user's newest "}.get(overview(trainer).split, "")
             later = " The saved model learns them afterwards." if out else ""
@@ -130,24 +128,27 @@ def _point_out_newcomers(report: Result, split: str) -> None:
 
 
 def _cross_validate(
-    source: "Source", folds: int, settings: dict[str, object], flags: dict[str, Flag], out: str | None
+    source: "Source", folds: int, settings: dict[str, Any], given: Mapping[str, object], out: str | None
 ) -> Result:
     from mfrec.studies.folds import fold_reports, open_for_folds, summarize
+    from mfrec.training.idle import warn_of_idle_settings
+    from mfrec.training.trainer import StudyTrainer, finished
 
     ratings, settings = open_for_folds(source, settings)
     asked, _, run = sort_settings(settings, Config, Reading, Run)
-    _warn_of_idle_flags(flags, asked)
+    warn_of_idle_settings(given, asked)
     reports, metric = [], run.metric(asked)
     for report in fold_reports(ratings, folds, settings):
         reports.append(report)
         note(f"fold {len(reports)}/{folds}: {metric} {report[metric]:.4f}")
     if out:
-        mfrec.train(ratings, **settings | {"holdout": None}).save(out)
+        with finished(StudyTrainer(ratings, **settings | {"holdout": None})) as trainer:
+            trainer.save(out)
         note(f"Saved a model of all the ratings to {out}.")
     return summarize(reports)
 
 
-@with_flags(Config, without=["workers", "address", "backend", "gpus"])
+@with_flags(Config, without=["workers", "address", "backend", "gpus"], usual=["config", "goal", "quick"])
 def warm(config: ConfigFile = None, **flags: Flag) -> None:
     """Compile the kernels now, as in a container image, so that no first run waits for them.
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -18,11 +18,13 @@ from mfrec.data.read.numbers import is_number, number_in
 from mfrec.data.read.roles import ColumnFinder, Need
 from mfrec.data.read.typed import sparse_columns
 from mfrec.errors import InputError, Message
+from mfrec.keywords import Columns
 from mfrec.objectives.losses import LOSSES
 from mfrec.runtime.files import Paths, as_list, name_of
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.notebook import html_table
+from mfrec.signatures import showing
 
 Missing = str | float | Sequence[str | float]  # the values that stand for "unrated"
 READ_WITHOUT_WEIGHTS = "These events were read without their weights."
@@ -49,6 +51,7 @@ class Ratings:
         return html_table("Ratings", self.describe().items()) + html_table("", rows, ("user", "item", "rating"))
 
     @classmethod
+    @showing(Reading, only=["duplicates", "missing", "time_format"])
     @interruptible
     def from_arrays(
         cls,
@@ -62,7 +65,13 @@ class Ratings:
         missing: Missing | None = None,
         time_format: str | None = None,
     ) -> "Ratings":
-        """From sequences of one length. Without `ratings` each pair has the rating 1, as a click does."""
+        """From sequences of one length.
+
+        users, items: the ids in each row.
+        ratings: the rating in each row. Without them, each row is an event, such as a click.
+        timestamps: numbers or dates.
+        weights: a number for each row, by which it counts.
+        """
         given = {"user": users, "item": items, "rating": ratings, "timestamp": timestamps, "weight": weights}
         reading = Reading.from_dict({"duplicates": duplicates, "missing": missing, "time_format": time_format})
         given = {role: column for role, column in given.items() if column is not None or role in ("user", "item")}
@@ -71,19 +80,23 @@ class Ratings:
         return cls(gathered(batch, reading))
 
     @classmethod
+    @showing(Config, Reading, only=["columns", "duplicates", "weights", "goal", "missing", "time_format"])
     @interruptible
     def from_frame(
         cls,
         frame: Frame,
         *,
-        columns: str | Sequence[str] | None = None,
+        columns: Columns | None = None,
         duplicates: str | None = None,
         weights: str | Mapping[str, float] | None = None,
         goal: str | None = None,
         missing: Missing | None = None,
         time_format: str | None = None,
     ) -> "Ratings":
-        """From a pandas or Polars frame or an Arrow table. Columns are found as in a file with a header."""
+        """From a data frame, whose columns are found as in a file with a header.
+
+        frame: of pandas or Polars, or an Arrow table.
+        """
         frame = collected(frame)
         given = {"columns": columns, "duplicates": duplicates, "weights": weights, "missing": missing}
         reading = Reading.from_dict(given | {"time_format": time_format})
@@ -92,17 +105,25 @@ class Ratings:
         return cls(gathered(frame_batch(frame, ColumnFinder(reading, need, extras=True)), reading, need, not goal))
 
     @classmethod
+    @showing(Reading, only=["duplicates", "missing"])
     @interruptible
     def from_sparse(cls, matrix: object, *, duplicates: str = "last", missing: Missing | None = None) -> "Ratings":
-        """From a SciPy matrix: row numbers are the user ids, column numbers the item ids."""
+        """From a sparse matrix.
+
+        matrix: of SciPy. Its row numbers are the user ids, and its column numbers the item ids.
+        """
         reading = Reading.from_dict({"duplicates": duplicates, "missing": missing})
         return cls(gathered(batch_of(sparse_columns(matrix), reading), reading))
 
     @interruptible
-    def split(self, share: float = 0.1, *, seed: int = 0, by: str = "random") -> tuple["Ratings", "Ratings"]:
-        """(train, test), with `share` in test: chosen at random, the newest ("time"), or each user's ("last").
+    def split(
+        self, share: float = 0.1, *, seed: int = 0, by: Literal["random", "time", "last"] = "random"
+    ) -> tuple["Ratings", "Ratings"]:
+        """Split into ratings to train on and ratings to test on.
 
-        With "last", a share of 1 leaves out each user's last rating or basket.
+        share: of the ratings to test on. With by="last", 1 takes each user's last rating or basket.
+        seed: of a random split.
+        by: "random"; "time", for the newest of all; or "last", for each user's newest.
         """
         run = Run(holdout=share, split=by)
         train, test = split_both(self._store, run.holdout, Config(seed=seed).seed, run.split or "random")
@@ -123,11 +144,12 @@ class Ratings:
 Source: TypeAlias = Ratings | Paths | Frame  # or a SciPy matrix
 
 
+@showing(Config, Reading, only=["goal", "loss", *vars(Reading())])
 @interruptible
 def read_ratings(
     path: Paths,
     *,
-    columns: str | Sequence[str] | None = None,
+    columns: Columns | None = None,
     sep: str | None = None,
     encoding: str = "utf-8",
     format: str = "auto",
@@ -138,9 +160,9 @@ def read_ratings(
     missing: Missing | None = None,
     time_format: str | None = None,
 ) -> Ratings:
-    """Read a file, a list of files, a folder, a prepared folder, or "-" for standard input. Options mirror the flags.
+    """Read ratings or events. They need a column of ratings only if `goal` or `loss` asks for a model of ratings.
 
-    A file needs a rating column only if `goal` or `loss` asks for a model of ratings.
+    path: a file, a list of files, a folder, a prepared folder, or "-" for standard input.
     """
     reading = Reading(columns, sep, encoding, format, duplicates, weights, missing, time_format)  # type: ignore[arg-type]
     need = need_to_train({"loss": loss, "goal": goal})
@@ -254,15 +276,21 @@ def _without_missing(store: Store, reading: Reading) -> Store:
     return store.with_origin(origin._replace(missing=",".join(filter(None, [origin.missing, *words]))))
 
 
-def open_held_out(
-    source: Source, reading: Reading, config: Config, threads: int | None = None, event_weights: str = ""
+def open_to_test(
+    source: Source, reading: Reading, need: Need, timed: bool, threads: int | None = None, keep_unmerged: bool = False
 ) -> Store:
-    """Ratings to test on. The `event_weights` of training matter only if some are negative, as those are no hits."""
-    timed = config.timed or not config.objective.predicts_ratings
-    weighted = reading.replaced({"weights": reading.weights or event_weights or None})
-    weights = weighted.weights if weighted.has_negative_weights else ""
-    unweighted = reading.replaced({"weights": None})
-    store = open_store(source, unweighted, need_for(config.loss), timed, threads, default_weights=weights)
+    """The weights of events matter only if some are negative, as those events are no hits."""
+    weights, unweighted = reading.weights if reading.has_negative_weights else "", reading.replaced({"weights": None})
+    store = open_store(source, unweighted, need, timed, threads, default_weights=weights, keep_unmerged=keep_unmerged)
     if weights and store.origin.ignored_events:
         raise InputError(READ_WITHOUT_WEIGHTS, Message("Read them again with {weights:{}}.", weights))
     return store
+
+
+def open_held_out(
+    source: Source, reading: Reading, config: Config, threads: int | None = None, event_weights: str = ""
+) -> Store:
+    """Ratings to test this kind of model on. `event_weights` are those of its training."""
+    reading = reading.replaced({"weights": reading.weights or event_weights or None})
+    timed = config.timed or not config.objective.predicts_ratings
+    return open_to_test(source, reading, need_for(config.loss), timed, threads)

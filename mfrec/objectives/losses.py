@@ -140,7 +140,7 @@ class Squared(Pointwise):
 
 class Absolute(Pointwise):
     name = "absolute"
-    purpose = "predicts their median, for the least MAE"
+    purpose = "predicts median ratings"
     fixed_multiples = 0.75, 1.1
 
     @staticmethod
@@ -231,7 +231,7 @@ class Hinge(Binary):
 
 class SquaredHinge(Binary):
     name = "squared-hinge"
-    purpose = "does so smoothly"
+    purpose = "is a smooth hinge"
     log_odds = 2.6
     fixed_multiples = 0.9, 1.35
 
@@ -256,7 +256,7 @@ class Softmax(Ranking):
     """Each pair is a positive, whatever its rating, and is ranked against sampled items. It has a kernel of its own."""
 
     name = "softmax"
-    purpose = "ranks clicks or purchases"
+    purpose = "ranks clicked items above others"
     reads = ("user", "item")
     takes_weights = False
     defaults = {"epochs": 40, "lr": 0.2, "reg": 0.04, "reg_count": 2.6, "init_std": 0.04, "audience_factors": False}
@@ -287,7 +287,7 @@ class Confidence(Ranking):
     """
 
     name = "confidence"
-    purpose = "is what the goal lists trains"
+    purpose = "is the loss of ALS, for lists"
     goal = "lists"
     reads = ("user", "item", "timestamp")
     solver = "als"

@@ -20,7 +20,7 @@ class Optimizer:
     """By default each row has a step of its own, and all steps fall linearly to 0."""
 
     name: str
-    purpose: str  # for the help
+    purpose: str  # which learning rates it has, for the help
     tuned: Mapping[str, float]  # the defaults for DEFAULT_EPOCHS, chosen on slices of the training files of real sets
     per_row = True  # each row has its own step. Such an optimizer also limits errors, and its penalty is tried out.
     moments = 0  # the values that it keeps for each factor
@@ -46,7 +46,7 @@ class Optimizer:
 
 class Rowwise(Optimizer):
     name = "rowwise"
-    purpose = "a step per row"
+    purpose = "one for each user and item"
     tuned = {"lr": 0.08, "reg": 0.022, "reg_count": 2.8, "init_std": 0.01}
 
 
@@ -54,7 +54,7 @@ class Sgd(Optimizer):
     """As in the MASCOT paper."""
 
     name = "sgd"
-    purpose = "one step for all rows"
+    purpose = "one for all"
     tuned = {"lr": 0.04, "reg": 0.03, "reg_count": 2.5, "init_std": 0.03, "audience_factors": False}
     per_row = False
     settings = ("lr_decay",)
@@ -68,7 +68,7 @@ class Sgd(Optimizer):
 
 class Adam(Optimizer):
     name = "adam"
-    purpose = "a step per factor"
+    purpose = "one for each factor"
     tuned = {"lr": 0.01, "reg": 0.03, "reg_count": 2.8, "init_std": 0.01}
     moments = 2
     needs = {"precision": ("fp32", "fp16")}

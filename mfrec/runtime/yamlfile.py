@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -63,7 +64,7 @@ def read_yaml(path: PathLike) -> dict[str, object]:
     return values or {}
 
 
-def over_config(given: Mapping[str, object]) -> dict[str, object]:
+def over_config(given: Mapping[str, object]) -> dict[str, Any]:
     """The settings of the file that `config` names, if any, under the other given ones. None means not given."""
     explicit = {name: value for name, value in given.items() if value is not None}
     if not isinstance(path := explicit.pop("config", ""), str | os.PathLike):

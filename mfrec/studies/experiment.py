@@ -10,9 +10,9 @@ from importlib import metadata
 from pathlib import Path
 
 import mfrec
-from mfrec.config import MEASURE_SETTINGS, Config, Reading, Run
+from mfrec.config import MEASURE_SETTINGS, Config, Run
 from mfrec.data.hold.store import Store
-from mfrec.data.ratings import Ratings, need_for, open_store, split_both
+from mfrec.data.ratings import Ratings, need_for, open_store, open_to_test, split_both
 from mfrec.data.read.doubts import check_no_code
 from mfrec.data.read.roles import Need
 from mfrec.data.read.sources import reading_from
@@ -55,8 +55,7 @@ def _open(data: DataSet, plan: Plan) -> tuple[Ratings, Ratings, str]:
     if Need.LISTS in needs and data.run.split != "random":
         store.check_times_were_read("give its data set 'split: random'")
     if data.run.test:
-        reading = Reading.from_dict(data.reading.to_dict() | {"weights": None})  # they play no part in a measure
-        train, test = store, open_store(data.run.test, reading, need, extras, keep_unmerged=mixed)
+        train, test = store, open_to_test(data.run.test, data.reading, need, extras, keep_unmerged=mixed)
     else:
         split = method_of(needs.get(Need.LISTS, config)).split_for(store, data.run)
         train, test = split_both(store, data.run.holdout, 0, split)

@@ -4,6 +4,7 @@ import io
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -15,6 +16,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from mfrec.studies import Result
+from mfrec.studies.tables import run_label
 
 Variants = dict[str, list[Result]]  # each variant's finished runs
 _STYLE: Any = {
@@ -25,7 +27,7 @@ _STYLE: Any = {
     "svg.hashsalt": "mfrec",
 }
 _COLORS = ["#d9e6f2", "#d95f02"]  # of fp16 and of fp32
-_MOST_MAPS = 12
+_MOST_MAPS = 30
 
 
 class Picture(NamedTuple):
@@ -51,6 +53,8 @@ def _curves(figure: Figure, variants: Variants, keys: list[str], by_time: bool) 
             x = np.cumsum(_median_by_epoch(runs, "seconds")) if by_time else np.arange(1, len(y) + 1)
             dashes = ("-", "--", "-.", ":")[len(lines) % 4]  # curves often lie on one another
             lines += axes.plot(x, y, linestyle=dashes, marker="." * (len(y) < 3))
+            each = [[record[key] for record in run["history"][: len(y)]] for run in runs if key in run["history"][0]]
+            axes.fill_between(x, np.min(each, 0), np.max(each, 0), color=lines[-1].get_color(), alpha=0.15, linewidth=0)
             names.append(_label(name) if len(variants) > 1 else key.replace("_", " "))
     if len(variants) > 1:  # the first epochs would hide the differences at the end
         low, high = min(y.min() for y in curves), max(y[len(y) // 6 :].max() for y in curves)
@@ -90,12 +94,12 @@ def promotion_map(history: list[Result], side: str) -> np.ndarray:
     return fp32
 
 
-def _promotions(figure: Figure, variants: Variants) -> None:
-    figure.set_figheight(0.7 + 1.9 * len(variants))
+def _promotions(figure: Figure, runs: dict[str, Result]) -> None:
+    figure.set_figheight(0.7 + 1.6 * len(runs))
     cmap = ListedColormap(_COLORS)
-    for row, (name, runs) in zip(figure.subplots(len(variants), 2, squeeze=False), variants.items(), strict=True):
+    for row, (name, run) in zip(figure.subplots(len(runs), 2, squeeze=False), runs.items(), strict=True):
         for axes, side in zip(row, ("users", "items"), strict=True):
-            fp32 = promotion_map(runs[0]["history"], side)
+            fp32 = promotion_map(run["history"], side)
             extent = (0.5, fp32.shape[1] + 0.5, -0.5, len(fp32) - 0.5)
             axes.imshow(fp32, cmap, vmin=0, vmax=1, aspect="auto", interpolation="none", origin="lower", extent=extent)
             axes.set(title=f"{_label(name)}: {side}", xlabel="epoch", ylabel="group")
@@ -115,10 +119,19 @@ def pictures(variants: Variants) -> Iterator[Picture]:
     last = [runs[0]["history"][-1] for runs in variants.values()]
     keys = [key for key in ("test_rmse", "validation_rmse", "train_rmse", "train_loss") if any(key in r for r in last)]
     keys = keys if len(variants) == 1 else keys[:1]
-    yield _picture("rmse-by-epoch", "Error after each epoch.", _curves, variants, keys, False)
+    yield _picture("rmse-by-epoch", "Error after each epoch. A band spans the runs.", _curves, variants, keys, False)
     yield _picture("rmse-by-time", "Error against the time spent training.", _curves, variants, keys, True)
     yield _picture("time-and-memory", "Training time, and the factors' memory at the end.", _costs, variants)
-    adaptive = [(name, runs) for name, runs in variants.items() if any("promoted" in r for r in runs[0]["history"])]
-    if adaptive:
-        caption = "When each group was promoted, with the first seed. Higher groups have more ratings."
-        yield _picture("promotions", caption, _promotions, dict(adaptive[:_MOST_MAPS]))
+    if adaptive := dict(islice(_with_promotions(variants), _MOST_MAPS)):
+        caption = "When each group was promoted to fp32. Higher groups have more ratings."
+        yield _picture("promotions", caption, _promotions, adaptive)
+
+
+def _with_promotions(variants: Variants) -> Iterator[tuple[str, Result]]:
+    """Each run has a map of its own, unless all of its variant's are the same."""
+    for name, runs in variants.items():
+        runs = [run for run in runs if any("promoted" in record for record in run["history"])]
+        if len({repr([record.get("promoted") for record in run["history"]]) for run in runs}) == 1:
+            yield name, runs[0]
+        else:
+            yield from ((run_label(run), run) for run in runs)

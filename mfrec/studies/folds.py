@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -9,11 +10,15 @@ from mfrec.config import LIST_METRICS, METRICS, Config, Reading, Run, Study, sor
 from mfrec.data.hold.coo import Coo, in_memory
 from mfrec.data.ratings import Ratings, Source, need_for, open_store
 from mfrec.errors import InputError, Message
+from mfrec.keywords import TrainSettings
 from mfrec.methods import method_of
+from mfrec.runtime.files import PathLike
 from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.yamlfile import over_config
+from mfrec.signatures import showing
 from mfrec.studies import Result
 from mfrec.training.goal import open_to_train
+from mfrec.training.idle import warn_of_idle_settings
 from mfrec.training.trainer import run_to_end
 
 
@@ -47,7 +52,7 @@ def folds_of(coo: Coo, folds: int, run: Run, seed: int) -> Iterator[tuple[Coo, C
         yield coo.select(place < start), coo.select((place >= start) & (place < start + window))
 
 
-def open_for_folds(ratings: Source, settings: dict[str, object]) -> tuple[Ratings, dict[str, object]]:
+def open_for_folds(ratings: Source, settings: dict[str, object]) -> tuple[Ratings, dict[str, Any]]:
     """The ratings in memory, and the settings with the goal that they lead to."""
     check_folds(run := sort_settings(settings, Config, Reading, Run)[2])
     store, settings, asked = open_to_train(ratings, settings)
@@ -81,9 +86,16 @@ def summarize(reports: list[Result]) -> Result:
     return summary | {"folds": reports}
 
 
+@showing(Config, Reading, Run)
 @interruptible
-def cross_validate(ratings: Source, folds: int = 5, **settings: object) -> Result:
-    """What 'mfrec train --folds K --json' prints: each metric's mean, its deviation, and the report of each fold."""
-    folds = Study(folds=folds).folds or 5
-    opened, settings = open_for_folds(ratings, over_config(settings))
-    return summarize(list(fold_reports(opened, folds, settings)))
+def cross_validate(
+    ratings: Source, folds: int = 5, *, config: PathLike | None = None, **settings: Unpack[TrainSettings]
+) -> dict[str, Any]:
+    """What `mfrec train --folds K --json` prints: each figure's mean and deviation, and the report of each fold.
+
+    ratings, config: as in `train`.
+    folds: the number of folds.
+    """
+    opened, merged = open_for_folds(ratings, over_config(given := {**settings, "config": config}))
+    warn_of_idle_settings(given, sort_settings(merged, Config, Reading, Run)[0])
+    return summarize(list(fold_reports(opened, Study(folds=folds).folds or 5, merged)))

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from mfrec.config import DEFAULT_HOLDOUT, FEATURE_SETTINGS, MEASURE_SETTINGS, Config, Reading, Run, sort_settings
 from mfrec.data.synthetic import shape_of
-from mfrec.errors import InputError, suggest
+from mfrec.errors import InputError, suggest, warn
 from mfrec.runtime.yamlfile import read_yaml
+from mfrec.training.idle import idle_settings
 
 MOST_RUNS = 100_000
 _KEYS = ("name", "data", *MEASURE_SETTINGS, "config", "settings", "variants", "seeds")
@@ -99,6 +100,14 @@ def _expand(name: str, variant: dict[str, object], common: dict[str, object]) ->
         yield label, sort_settings(settings | chosen, Config)[0]
 
 
+def _warn_if_idle_in_all(settings: dict[str, object], configs: list[Config]) -> None:
+    """A setting that variants share may well serve only some of them."""
+    idle = [{name: text for name, _, text in idle_settings(config)} for config in configs]
+    for name in settings:
+        if settings[name] is not None and all(name in found for found in idle):
+            warn(idle[0][name])
+
+
 def read_plan(path: str, data: dict[str, object] | None = None, overrides: dict[str, Any] | None = None) -> Plan:
     """Paths in the file start from its folder. `data`, one entry of that list, replaces the file's data sets.
 
@@ -131,9 +140,13 @@ def read_plan(path: str, data: dict[str, object] | None = None, overrides: dict[
         goal_is_open = False
         for name, variant in named.items():
             with _within(f"variant {name!r}"):
+                configs = list[Config]()
                 for count, (label, config) in enumerate(_expand(name, _mapping(variant), common), len(variants) + 1):
                     if count * len(sets) * len(seeds) > MOST_RUNS:
                         raise InputError(f"An experiment may have at most {MOST_RUNS:,} runs.")
                     variants[label] = config
+                    configs.append(config)
+                _warn_if_idle_in_all(_mapping(variant), configs)
                 goal_is_open |= not any((common | _mapping(variant)).get(key) for key in ("goal", "loss"))
+    _warn_if_idle_in_all(common, list(variants.values()))
     return Plan(str(spec.get("name") or os.path.basename(path)), sets, variants, seeds, goal_is_open)

@@ -9,7 +9,7 @@ from mfrec.runtime.files import PathLike, replacing
 from mfrec.runtime.outputs import PAGE
 from mfrec.studies import Result
 from mfrec.studies.experiment import provenance
-from mfrec.studies.tables import by_variant, summary_table
+from mfrec.studies.tables import by_variant, run_label, run_table, summary_table
 
 # key: heading, divisor, format
 _COLUMNS = {
@@ -41,6 +41,7 @@ _COLUMNS = {
     "fp32_share": ("Rows in fp32", 1, ".0%"),
     "runs": ("Runs", 1, "d"),
 }
+_BY_SEED = ("factor_bytes", "fp32_share")
 
 
 def check_report_works() -> None:
@@ -64,11 +65,23 @@ def _section(number: int, name: str, results: list[Result], figures: Path | None
         _, divisor, form = _COLUMNS[key]
         return "" if value is None else format(value / divisor if divisor > 1 else value, form)
 
+    def summed_up(row: Result, key: str) -> str:
+        """These two jump with a promotion, so a median would hide the seeds that disagree."""
+        each = [cell(key, run[key]) for run in run_table(variants.get(row["variant"], [])) if key in _BY_SEED]
+        return ", ".join(each) if len(set(each)) > 1 else cell(key, row[key])
+
+    runs = [run for of_variant in variants.values() for run in of_variant]
+    run_rows = run_table(runs)
+    run_keys = [key for key in keys if runs and key in run_rows[0]]
     return {
         "name": name,
         "first": (done or results)[0],
         "headings": [_COLUMNS[key][0].format(top=top) for key in keys],
-        "rows": [(row["variant"], [cell(key, row[key]) for key in keys]) for row in rows],
+        "rows": [(row["variant"], [summed_up(row, key) for key in keys]) for row in rows],
+        "run_headings": [_COLUMNS[key][0].format(top=top) for key in run_keys],
+        "runs": [
+            (run_label(run), [cell(key, row[key]) for key in run_keys]) for run, row in zip(runs, run_rows, strict=True)
+        ],
         "emulated": any(result["config"]["precision"] in BASELINE_PRECISIONS for result in done),
         "failed": [result for result in results if result["status"] != "done"],
         "figures": [(picture.caption, base64.b64encode(picture.svg).decode()) for picture in shown],
@@ -95,4 +108,6 @@ def write_report(title: str, results: list[Result], path: PathLike, figures: Pat
 def report_runs(name: str, reports: list[Result], synthetic: bool, path: PathLike) -> None:
     """The page of `mfrec train`: one run, or one for each fold."""
     labels = {"dataset": name, "variant": reports[0]["config"]["precision"], "status": "done", "synthetic": synthetic}
-    write_report("mfrec train", [labels | report | provenance(report["backend"]) for report in reports], path)
+    folds = [{"fold": n + 1} if len(reports) > 1 else {} for n in range(len(reports))]
+    runs = [labels | report | provenance(report["backend"]) | fold for report, fold in zip(reports, folds, strict=True)]
+    write_report("mfrec train", runs, path)

@@ -20,6 +20,11 @@ def by_variant(results: list[Result]) -> dict[tuple[str, str], list[Result]]:
     return groups
 
 
+def run_label(result: Result) -> str:
+    which = f"fold {result['fold']}" if "fold" in result else f"seed {result['config']['seed']}"
+    return f"{result['variant']}, {which}"
+
+
 def _measures(result: Result) -> Result:
     return {
         **measure_columns(result),
@@ -40,7 +45,7 @@ def run_table(results: list[Result]) -> Table:
 
 
 def summary_table(results: list[Result]) -> Table:
-    """Medians over the seeds."""
+    """Medians over the seeds. The share in fp32 may be none in most seeds and all in one, so it is also listed."""
     table = []
     for (dataset, variant), runs in by_variant(results).items():
         done = [_measures(run) for run in runs if run["status"] == "done"]
@@ -49,7 +54,8 @@ def summary_table(results: list[Result]) -> Table:
             values = [run[name] for run in done if run[name] is not None]
             row[name] = statistics.median(values) if values else None
             row |= {"rmse_std": statistics.stdev(values) if len(values) > 1 else None} if name == "rmse" else {}
-        table.append(row)
+        shares = [f"{run['fp32_share']:.0%}" for run in done if run["fp32_share"] is not None]
+        table.append(row | {"fp32_share_by_seed": ", ".join(shares) if len(set(shares)) > 1 else None})
     return table
 
 

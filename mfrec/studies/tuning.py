@@ -20,7 +20,7 @@ from mfrec.model.model import evaluator_of
 from mfrec.runtime.host import cpu_count
 from mfrec.studies import Result
 from mfrec.training.goal import open_to_train
-from mfrec.training.trainer import Trainer, run_to_end
+from mfrec.training.trainer import StudyTrainer, run_to_end
 
 if TYPE_CHECKING:
     from optuna.trial import Trial
@@ -99,7 +99,8 @@ class Tuner:
     ) -> float:
         """`stage` is called with the validation RMSE at each of the run's later stages, and may raise to end it."""
         watched = {"validation": split[1]} if self.metric == "rmse" else {}
-        with Trainer(split[0], **self.common | settings | watched | {"keep_seen": not watched}) as trainer:
+        given: dict[str, Any] = self.common | settings | watched | {"keep_seen": not watched}
+        with StudyTrainer(split[0], **given) as trainer:
             epochs, scores = trainer.config["epochs"], []
             stages = {math.ceil(epochs * n / STAGES): n for n in range(3, STAGES + 1)}  # slow starters often win
             for record in trainer:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from mfrec.backends.base import State
 from mfrec.config import DEFAULT_HOLDOUT, Config, Reading, Run, sort_settings
@@ -24,6 +24,7 @@ from mfrec.errors import MfrecError, Text
 from mfrec.fitting.clock import Clock
 from mfrec.fitting.features import features_for
 from mfrec.fitting.loop import Loop, Record
+from mfrec.keywords import TrainSettings
 from mfrec.methods import method_of
 from mfrec.model.evaluation.evaluator import Evaluator
 from mfrec.model.evaluation.metrics import Metrics, baselines_of, warn_if_worse_than_mean, with_baselines
@@ -34,8 +35,10 @@ from mfrec.runtime.files import PathLike, check_writable
 from mfrec.runtime.host import check_memory, cpu_count, using_threads
 from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.yamlfile import over_config
+from mfrec.signatures import showing
 from mfrec.training.checkpoint import CHECKPOINT, Checkpoint, claim, version_at_start
 from mfrec.training.goal import open_to_train
+from mfrec.training.idle import warn_of_idle_settings
 from mfrec.training.measures import simpler_models, validation_ndcg, with_popularity
 from mfrec.training.memory import check_fits
 
@@ -54,17 +57,26 @@ class _Status(Enum):
 class Trainer:
     """`train`, one epoch at a time. Iterating runs the epochs that are left, and yields a record for each.
 
-    with Trainer(ratings, holdout=0.1) as trainer:
-        for record in trainer:
-            print(record["epoch"], record["test_rmse"])
-        model = trainer.model()
+        with Trainer(ratings, holdout=0.1) as trainer:
+            for record in trainer:
+                print(record["epoch"], record["test_rmse"])
+            model = trainer.model()
+
+    The arguments are those of `train`.
     """
 
     _tests_by_default = False
+    _warns_of_idle_settings = True
 
+    @showing(Config, Reading, Run)
     @interruptible
-    def __init__(self, ratings: Source, **settings: object) -> None:
-        self._clock, settings = Clock(), over_config(settings)
+    def __init__(self, ratings: Source, *, config: PathLike | None = None, **given: Unpack[TrainSettings]) -> None:
+        """Read the ratings and prepare the run.
+
+        ratings: Ratings, a path, a list of paths, a data frame, or a SciPy matrix.
+        config: a YAML file of settings, which those that are given here override.
+        """
+        self._clock, settings = Clock(), over_config({**given, "config": config})
         self._asked, reading, self._run = sort_settings(settings, Config, Reading, Run)
         if self._run.checkpoint:
             check_writable(self._run.checkpoint, outputs.CHECKPOINT)
@@ -73,6 +85,8 @@ class Trainer:
             self._began = version_at_start(self._run.checkpoint) if self._run.resume else CHECKPOINT.version
             self._train, _, self._asked = open_to_train(ratings, settings, newest_wins=self._began >= 4)
             self._method, self._held = method_of(self._asked), self._read_held_out(reading, threads)
+        if self._warns_of_idle_settings:
+            warn_of_idle_settings({**given, "config": config}, self._asked)
         with self._clock.phase("prepare"), using_threads(threads):
             self._source = self._train.fingerprint if self._run.checkpoint else None
             self._hold_out()
@@ -185,6 +199,7 @@ class Trainer:
 
     @property
     def history(self) -> list[Record]:
+        """One record for each epoch so far."""
         return copy.deepcopy(self._loop.history)
 
     def __iter__(self) -> Iterator[Record]:
@@ -253,7 +268,10 @@ class Trainer:
 
     @interruptible
     def save(self, path: PathLike) -> None:
-        """As `model().save(path)`. On Ray the workers write the factors, so this process need not hold them."""
+        """As `model().save`, except that on Ray the workers write the factors, so this process need not hold them.
+
+        path: the file to write.
+        """
         (self.model() if self._status is _Status.CLOSED else self._model_in_place()).save(path)
 
     @interruptible
@@ -301,7 +319,7 @@ class Overview(NamedTuple):
 def overview(trainer: Trainer) -> Overview:
     held_out = {name: len(store) for name, store in trainer._held.items()}
     train, loop, metric = trainer._train, trainer._loop, trainer._run.metric(trainer._asked)
-    features = [column.name for side in loop.features if side for column in side.columns]
+    features = [*{column.name: None for side in loop.features if side for column in side.columns}]
     choices = trainer._method.choices_made(trainer._asked, loop.config, train.optional)
     run = loop.backend.device, loop.kept_epoch, trainer._split, metric
     return Overview(train.describe(), held_out, *run, features, choices, train.has_repeats, train.origin.description())
@@ -312,8 +330,9 @@ class TestedTrainer(Trainer):
 
     _tests_by_default = True
 
-    def __init__(self, ratings: Source, **settings: object) -> None:
-        super().__init__(ratings, **settings | {"holdout": DEFAULT_HOLDOUT})
+    def __init__(self, ratings: Source, **settings: Any) -> None:
+        settings["holdout"] = DEFAULT_HOLDOUT
+        super().__init__(ratings, **settings)
 
     @interruptible
     def complete(self) -> Model:
@@ -326,6 +345,12 @@ class TestedTrainer(Trainer):
         self.complete().save(path)
 
 
+class StudyTrainer(Trainer):
+    """One of the many runs of a study, which checks its user's settings once itself."""
+
+    _warns_of_idle_settings = False
+
+
 @contextmanager
 def finished(trainer: Trainer) -> Iterator[Trainer]:
     """The trainer after its last epoch. It is closed afterwards."""
@@ -335,14 +360,19 @@ def finished(trainer: Trainer) -> Iterator[Trainer]:
         yield trainer
 
 
+@showing(Config, Reading, Run)
 @interruptible
-def train(ratings: Source, **settings: object) -> Model:
-    """Train on all of `ratings`. The settings are the flags of `mfrec train`, with underscores."""
-    with finished(Trainer(ratings, **settings)) as trainer:
+def train(ratings: Source, *, config: PathLike | None = None, **settings: Unpack[TrainSettings]) -> Model:
+    """Train a model on all of the ratings. The settings are the flags of `mfrec train`, with underscores.
+
+    ratings: Ratings, a path, a list of paths, a data frame, or a SciPy matrix.
+    config: a YAML file of settings, which those that are given here override.
+    """
+    with finished(Trainer(ratings, config=config, **settings)) as trainer:
         return trainer.model()
 
 
 def run_to_end(ratings: Ratings, settings: dict[str, Any]) -> dict[str, Any]:
     """The report of a whole run."""
-    with finished(Trainer(ratings, **settings)) as trainer:
+    with finished(StudyTrainer(ratings, **settings)) as trainer:
         return trainer.report()

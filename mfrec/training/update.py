@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from typing import Unpack
 
 from mfrec.config import UPDATE_SETTINGS, Config, Reading, sort_settings
 from mfrec.data.ratings import Source
@@ -10,6 +11,7 @@ from mfrec.errors import InputError, Message, suggest, warn
 from mfrec.fitting.features import with_new_rows
 from mfrec.fitting.loop import Record
 from mfrec.fitting.method import Update, Updated
+from mfrec.keywords import UpdateSettings
 from mfrec.methods import method_of
 from mfrec.model.arrivals.addition import Addition
 from mfrec.model.arrivals.admission import admitted, check_clock
@@ -19,6 +21,7 @@ from mfrec.model.weights import Weights
 from mfrec.runtime.files import PathLike
 from mfrec.runtime.host import cpu_count, using_threads
 from mfrec.runtime.interrupts import interruptible
+from mfrec.signatures import showing
 
 # Shares of a model's ratings that have come since its training, or since its last sweep.
 SWEEP_SHARE = 0.01  # with this many, a sweep is due
@@ -26,6 +29,7 @@ STALE = 0.25  # and with this many, a model that cannot be swept should be train
 MOST_RECORDS = 100  # of updates, in a model's history
 
 
+@showing(Config, Reading, only=[*UPDATE_SETTINGS, *vars(Reading())])
 @interruptible
 def update(
     model: Model | PathLike,
@@ -34,14 +38,14 @@ def update(
     replay: Source | None = None,
     user_features: Source | None = None,
     item_features: Source | None = None,
-    **settings: object,
+    **settings: Unpack[UpdateSettings],
 ) -> Model:
     """A new model that also knows these ratings. Those that it knows already change nothing.
 
-    `replay` has all its earlier ratings, for a model that has not kept them.
-
-    Tables of features give a row to each user or item in them that has no ratings.
-    Settings: epochs, lr, seed, threads, deterministic, and those of reading.
+    model: a Model, or its file.
+    ratings: the new ratings or events.
+    replay: all its earlier ratings, for a model that has not kept them.
+    user_features, item_features: tables that add users or items without ratings.
     """
     model = model if isinstance(model, Model) else load(model)
     names = [*UPDATE_SETTINGS, *vars(Reading())]

@@ -83,10 +83,25 @@ def test_a_terminal_gets_a_table_in_which_ids_cannot_act(write, tmp_path):
     assert "[red]u\\x1b[2J" in shown and "\x1b[2J" not in shown and "," not in shown
 
 
-def test_the_help_of_train_starts_with_the_usual_flags(cli, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
-    flags = re.findall(r"(?m)^\W+(--[a-z]+)", cli("train", "--help").out)
-    assert flags[:5] == ["--out", "--goal", "--test", "--quick", "--backend"]
+def test_the_help_of_train_has_the_usual_flags_and_fits_a_terminal(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    shown, whole = (cli("train", flag).out for flag in ("--help", "--help-all"))
+    assert re.findall(r"(?m)^  (--.*)", shown)[:2] == ["--out MODEL", "--goal ratings|lists"]
+    assert "--lr " not in shown and "--lr X" in whole and "TEXT" not in whole and "None" not in whole
+    assert shown.count("\n") < 60 and max(map(len, whole.splitlines())) < 80
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [
+        ("train --facors 3", "--factors"),
+        ("recommend m --user 1 --tpo 3", "--top"),
+        ("similar m --all --togther", "--together"),
+    ],
+)
+def test_a_mistyped_flag_gets_the_nearest_one(cli, model, words, meant):
+    model.save("m")
+    assert meant in (error := cli(*words.split(), status=2).err) and " id" not in error
 
 
 def test_what_a_library_prints_stays_out_of_the_results(cli, monkeypatch):

@@ -8,9 +8,13 @@ import pytest
 
 import mfrec
 from mfrec.studies import experiment
+from mfrec.studies.experiment import provenance
 from mfrec.studies.figures import promotion_map
 from mfrec.studies.plan import read_plan
-from tests.helpers import ROOT
+from mfrec.studies.report import write_report
+from mfrec.studies.tables import summary_table
+from mfrec.training.trainer import run_to_end
+from tests.helpers import PAPER, ROOT
 
 PLAN = """
 data: [{name: mine, ratings: r.csv}]
@@ -147,3 +151,16 @@ def test_the_report_of_a_run_that_lost_its_test_ratings_on_resuming(cli, write):
         next(trainer)
     cli("train", path, "--holdout", 0, "--checkpoint", "c", "--resume", "--report", "run.html")
     assert [tag for tag, _ in tags("run.html")].count("img") == 3
+
+
+def test_seeds_that_disagree_are_each_shown(small, tmp_path):
+    def run(seed, threshold):
+        settings = PAPER | {"precision": "switch", "factors": 16, "epochs": 6, "first_check": 0, "interval": 1}
+        report = run_to_end(small, settings | {"seed": seed, "threshold": threshold, "holdout": 0.1})
+        return report | {"dataset": "d", "variant": "v", "seed": seed, "status": "done"} | provenance("cpu")
+
+    runs = [run(0, 1e9), run(1, 1e9), run(2, 0)]
+    write_report("t", runs, tmp_path / "r.html", tmp_path / "figures")
+    assert "<td>0%, 0%, 100%</td>" in (tmp_path / "r.html").read_text()
+    assert summary_table(runs)[0]["fp32_share_by_seed"] == "0%, 0%, 100%"
+    assert all(f"v, seed {seed}: users" in (tmp_path / "figures/1-promotions.svg").read_text() for seed in range(3))

@@ -53,7 +53,7 @@ def _mask(values: np.ndarray) -> pa.Array:
 
 def as_known(ids: IdMap, known: IdMap) -> IdMap:
     """Each id that `known` lacks takes the spelling that `known` has for it, if any."""
-    if ids is known or not (unknown := known.find(ids.names) == len(known)).any():
+    if ids is known or not len(known) or not (unknown := known.find(ids.names) == len(known)).any():
         return ids
     names = pc.if_else(_mask(unknown), _in_style_of(ids.names, known.names), ids.names)
     if (twice := _repeated(names)).any():

@@ -51,7 +51,7 @@ class Table(NamedTuple):
         """Of the column's first values, the share that are among these ids."""
         codes, names = encode([id_text(value) or "" for value in self.columns[column][:1000]], "item")
         with collecting_warnings(), contextlib.suppress(InputError):  # this may not be a column of ids
-            names = as_known(ids_from_text(without_quotes(names), known), known).names if len(known) else names
+            names = as_known(ids_from_text(without_quotes(names), known), known).names
         return float(np.mean(known.find(names)[codes] < len(known))) if len(codes) else 0.0
 
     def ids(self, column: int, role: str, known: IdMap) -> list[str]:
