@@ -164,12 +164,12 @@ class Settings:
 class Config(Settings):
     """The model, how it is trained, and where. `resolved` fills the defaults that depend on other settings."""
 
-    goal: str = _setting(None, str, "Model", "Predict ratings, or make lists of what people will pick. Default: ratings, if the file has any.", choices="ratings lists")
+    goal: str = _setting(None, str, "Model", "Predict ratings, or make lists of what people will pick. Default: ratings if the file has ratings that differ, and else lists. For counts you must choose.", choices="ratings lists")
     factors: int = _setting(None, int, "Model", "The length of the vector that is learnt for each user and each item. 0 learns only biases. Default: 128.", 0, MAX_FACTORS)
     biases: bool = _setting(True, bool, "Model", "Learn a bias for each user and each item.")
     standardize: bool = _setting(True, bool, "Model", "Scale the ratings to mean 0 and standard deviation 1 for training.")
     rescale: str = _setting(None, str, "Model", Message("With {standardize:False}, map the ratings onto this range for training, as in 1,5. Results stay in your units."), converts=(list, tuple), python_type="str | Sequence[float]")
-    audience_factors: bool = _setting(None, bool, "Model", "Also learn from who rated each item, not only how. This uses 16 of the factors. Default: on from 32 factors, but off for lists, softmax and the optimizer sgd.")
+    audience_factors: bool = _setting(None, bool, "Model", Message("Use 16 of each item's factors to describe which users rated it, whatever their ratings were. Default: on with 32 factors or more, except with {goal:lists}, {loss:softmax} or {optimizer:sgd}."))
     loss: str = _setting(None, str, "Model", "What training minimises. " + " ".join(f"{name} {loss.purpose}." for name, loss in LOSSES.items()) + " Default: by the goal.", choices=LOSSES)
     time: bool = _setting(False, bool, "Model", "For ratings: let the biases change over time, by the timestamps.")
     likes_from: float = _setting(None, float, "Model", "For the losses logistic, hinge and squared-hinge: the lowest rating that counts as a like. Default: the higher rating, if there are only two.", -math.inf)
@@ -178,7 +178,7 @@ class Config(Settings):
     keep_seen: bool = _setting(True, bool, "Model", "Store each user's events in the model. It needs them to leave seen items out of lists, and for updates.")
 
     solver: str = _setting(None, str, "Training", "How the model is fitted. gibbs is Bayesian: it is slower and more accurate, and gives intervals. Default: als for lists, and else sgd.", choices="sgd als gibbs")
-    epochs: int = _setting(None, int, "Training", "Passes over the training ratings. With gibbs, an epoch has ten passes. Default: 20; 10 for lists and gibbs; 40 for softmax.", 1, 1_000_000)
+    epochs: int = _setting(None, int, "Training", Message("The number of passes over the training ratings. Default: 20; 10 with {goal:lists}; 40 with {loss:softmax}; 10 with {solver:gibbs}, where each counts ten passes."), 1, 1_000_000)
     quick: bool = _setting(None, bool, "Training", "Train a smaller model for fewer epochs. That is several times faster, and slightly less accurate.")
     patience: int = _setting(None, int, "Training", "Stop after this many epochs without a better validation RMSE or NDCG, and keep the best epoch.", 1, 1_000_000)
     optimizer: str = _setting("rowwise", str, "Training", "How SGD sets its learning rate. " + " ".join(f"{name} has {optimizer.purpose}." for name, optimizer in OPTIMIZERS.items()), choices=OPTIMIZERS)
@@ -193,9 +193,9 @@ class Config(Settings):
 
     blend: bool = _setting(None, bool, "Lists", Message("Also score items by what follows what, what goes together, and what a user takes again. Default: on, unless with {keep_seen:False}."))
     confidence: float = _setting(None, float, "Lists", Message("How much more an item that a user had counts than one that they did not. Default: found on the training data, unless {reg} is given."), 1e-3, 1e4)
-    half_life: str = _setting(None, str, "Lists", "The age at which an event counts half, as in 12h, 30d or 2w. A bare number is in the unit of the timestamps. Default: found on the training data.", converts=(numbers.Real,), python_type="str | float")
-    recency: float = _setting(None, float, "Lists", "How much a user's recent events count, from 0 to 1. Default: found on the training data.", 0, 1)
-    trend: float = _setting(None, float, "Lists", "The most that being popular now can add to an item's score. Default: found on the training data.", 0, 1e6)
+    half_life: str = _setting(None, str, "Lists", Message("The age at which an event counts half, as in 12h, 30d or 2w. A bare number is in the unit of the timestamps. Default: found on the training data, unless {reg} is given."), converts=(numbers.Real,), python_type="str | float")
+    recency: float = _setting(None, float, "Lists", Message("How much a user's recent events count, from 0 to 1. Default: found on the training data, unless {reg} is given."), 0, 1)
+    trend: float = _setting(None, float, "Lists", Message("The most that being popular now can add to an item's score. Default: found on the training data, unless {reg} is given."), 0, 1e6)
     damping: bool = _setting(None, bool, "Lists", "Take the logarithm of counts, ratings and weights, so that a huge one cannot dominate. Default: on.")
 
     precision: str = _setting("fp32", str, "Precision", "How factors are stored. fp16 halves their memory. switch and mascot start in fp16, and move to fp32 where that is needed. The others are baselines for research.", choices="fp32 fp16 switch mascot mpt muppet afp")
@@ -296,7 +296,7 @@ class Reading(Settings):
     format: str = _setting("auto", str, "Reading", "The layout of the file. auto detects it, except that table, lists, nested and libfm must be named.", choices="auto text jsonl parquet npz mtx netflix yahoo table lists nested libfm")
     duplicates: str = _setting(None, str, "Reading", "How several rows of one user and item become one. Default: for lists they stay separate events; of ratings the newest is kept, or without timestamps the last.", choices="last first latest mean sum count error")
     weights: str = _setting(None, str, "Reading", "The weight of each name in the column of events, as in view=1,buy=10,return=-10. A negative weight counts against the item.", converts=(Mapping,), python_type="str | Mapping[str, float]")
-    missing: str = _setting(None, str, "Reading", "Drop the rows whose rating is one of these values, as in -1 or 99,NA. empty also drops rows without a user or an item. none says that a suspicious value such as 99 is a real rating.", converts=(numbers.Real, list, tuple), python_type="str | float | Sequence[str | float]")
+    missing: str = _setting(None, str, "Reading", "Drop the rows whose rating is one of these values, as in -1 or 99,NA. The value 'empty' drops rows that lack a rating, a user or an item. mfrec stops at ratings that look wrong, such as 99 among stars; the value 'none' accepts them.", converts=(numbers.Real, list, tuple), python_type="str | float | Sequence[str | float]")
     time_format: str = _setting(None, str, "Reading", "How dates are written, in strptime's codes, as in '%d/%m/%Y'. It is needed only where the day and the month could be confused.")
 
     def _check_together(self) -> None:
@@ -338,11 +338,11 @@ class Run(Settings):
     """What one run is measured on, and what it keeps on disk."""
 
     test: Any = _setting(None, object, "Data", "A file of ratings to measure the model on. They never influence training.")
-    holdout: float = _setting(None, float, "Data", Message("The share of the ratings to measure the model on, if there is no {test}. They stay out of the model. With {split:last}, 1 holds out each user's last rating. Default: none in Python. The command holds out 0.1, and teaches them to the saved model afterwards."), 0, 1)
-    split: str = _setting(None, str, "Data", "Which ratings are held out: random ones, the newest of all (time), or each user's newest (last). A model of lists is also tuned for that kind of test. Default: random, but time for lists with timestamps.", choices="random time last")
+    holdout: float = _setting(None, float, "Data", Message("The share of the ratings to measure the model on, in place of {test}. The model never learns them. As a special case, 1 with {split:last} holds out each user's last rating. Without this or {test}, the command measures on a tenth, and then teaches that tenth to the saved model. Python holds out nothing."), 0, 1)
+    split: str = _setting(None, str, "Data", "Which ratings are held out: random ones, the newest of all (time), or each user's newest (last). A model of lists is also tuned for that kind of test. Default: random. Lists with timestamps are tested by time, and tuned for both time and last.", choices="random time last")
     validation: Any = _setting(None, object, "Data", Message("A file of ratings by which {patience} and tune choose. Default: a part of the training ratings."))
     item_features: Any = _setting(None, object, "Features", "A table that describes the items: their id, and then any categories, numbers, texts or embeddings.")
-    user_features: Any = _setting(None, object, "Features", "Such a table that describes the users.")
+    user_features: Any = _setting(None, object, "Features", Message("As {item_features}, but for users."))
     item_columns: str = _setting(None, str, "Features", Message("The columns of {item_features} to use, as in genres,year. Default: all."), converts=(list, tuple), python_type="str | Sequence[str]")
     user_columns: str = _setting(None, str, "Features", Message("The columns of {user_features} to use. Default: all."), converts=(list, tuple), python_type="str | Sequence[str]")
     top: int = _setting(None, int, "Data", Message("Measure lists of this many items. {patience} and tune then go by their NDCG. Default: 10 for a model of lists."), 1, 2**31 - 1)

@@ -11,7 +11,6 @@ Table: TypeAlias = Any  # a path, a list of paths, a data frame, or Ratings
 Columns: TypeAlias = str | Sequence[str] | Mapping[str, str]
 
 
-# fmt: off
 class ReadingSettings(TypedDict, total=False):
     columns: Columns | None
     """Which column holds what. Give header names, as in user=who,item=what,rating=stars. Or give the roles in file order, as in item,user,_,rating, where _ skips a column. The other roles are timestamp, weight and event."""
@@ -26,14 +25,14 @@ class ReadingSettings(TypedDict, total=False):
     weights: str | Mapping[str, float] | None
     """The weight of each name in the column of events, as in view=1,buy=10,return=-10. A negative weight counts against the item."""
     missing: str | float | Sequence[str | float] | None
-    """Drop the rows whose rating is one of these values, as in -1 or 99,NA. empty also drops rows without a user or an item. none says that a suspicious value such as 99 is a real rating."""
+    """Drop the rows whose rating is one of these values, as in -1 or 99,NA. The value 'empty' drops rows that lack a rating, a user or an item. mfrec stops at ratings that look wrong, such as 99 among stars; the value 'none' accepts them."""
     time_format: str | None
     """How dates are written, in strptime's codes, as in '%d/%m/%Y'. It is needed only where the day and the month could be confused."""
 
 
 class UpdateSettings(ReadingSettings, total=False):
     epochs: int | None
-    """Passes over the training ratings. With gibbs, an epoch has ten passes. Default: 20; 10 for lists and gibbs; 40 for softmax."""
+    """The number of passes over the training ratings. Default: 20; 10 with goal='lists'; 40 with loss='softmax'; 10 with solver='gibbs', where each counts ten passes."""
     lr: float | None
     """The learning rate at the start. Default: chosen for the optimizer and the number of epochs."""
     seed: int | None
@@ -46,7 +45,7 @@ class UpdateSettings(ReadingSettings, total=False):
 
 class TrainSettings(ReadingSettings, total=False):
     goal: Literal["ratings", "lists"] | None
-    """Predict ratings, or make lists of what people will pick. Default: ratings, if the file has any."""
+    """Predict ratings, or make lists of what people will pick. Default: ratings if the file has ratings that differ, and else lists. For counts you must choose."""
     factors: int | None
     """The length of the vector that is learnt for each user and each item. 0 learns only biases. Default: 128."""
     biases: bool | None
@@ -56,7 +55,7 @@ class TrainSettings(ReadingSettings, total=False):
     rescale: str | Sequence[float] | None
     """With standardize=False, map the ratings onto this range for training, as in 1,5. Results stay in your units."""
     audience_factors: bool | None
-    """Also learn from who rated each item, not only how. This uses 16 of the factors. Default: on from 32 factors, but off for lists, softmax and the optimizer sgd."""
+    """Use 16 of each item's factors to describe which users rated it, whatever their ratings were. Default: on with 32 factors or more, except with goal='lists', loss='softmax' or optimizer='sgd'."""
     loss: Literal["squared", "absolute", "kl", "logistic", "hinge", "squared-hinge", "softmax", "confidence"] | None
     """What training minimises. squared predicts ratings. absolute predicts median ratings. kl predicts amounts of 0 or more. logistic predicts the chance of a like. hinge tells likes from dislikes by a margin. squared-hinge is a smooth hinge. softmax ranks clicked items above others. confidence is the loss of ALS, for lists. Default: by the goal."""
     time: bool | None
@@ -72,7 +71,7 @@ class TrainSettings(ReadingSettings, total=False):
     solver: Literal["sgd", "als", "gibbs"] | None
     """How the model is fitted. gibbs is Bayesian: it is slower and more accurate, and gives intervals. Default: als for lists, and else sgd."""
     epochs: int | None
-    """Passes over the training ratings. With gibbs, an epoch has ten passes. Default: 20; 10 for lists and gibbs; 40 for softmax."""
+    """The number of passes over the training ratings. Default: 20; 10 with goal='lists'; 40 with loss='softmax'; 10 with solver='gibbs', where each counts ten passes."""
     quick: bool | None
     """Train a smaller model for fewer epochs. That is several times faster, and slightly less accurate."""
     patience: int | None
@@ -100,11 +99,11 @@ class TrainSettings(ReadingSettings, total=False):
     confidence: float | None
     """How much more an item that a user had counts than one that they did not. Default: found on the training data, unless reg is given."""
     half_life: str | float | None
-    """The age at which an event counts half, as in 12h, 30d or 2w. A bare number is in the unit of the timestamps. Default: found on the training data."""
+    """The age at which an event counts half, as in 12h, 30d or 2w. A bare number is in the unit of the timestamps. Default: found on the training data, unless reg is given."""
     recency: float | None
-    """How much a user's recent events count, from 0 to 1. Default: found on the training data."""
+    """How much a user's recent events count, from 0 to 1. Default: found on the training data, unless reg is given."""
     trend: float | None
-    """The most that being popular now can add to an item's score. Default: found on the training data."""
+    """The most that being popular now can add to an item's score. Default: found on the training data, unless reg is given."""
     damping: bool | None
     """Take the logarithm of counts, ratings and weights, so that a huge one cannot dominate. Default: on."""
     precision: Literal["fp32", "fp16", "switch", "mascot", "mpt", "muppet", "afp"] | None
@@ -136,15 +135,15 @@ class TrainSettings(ReadingSettings, total=False):
     test: Table | None
     """A file of ratings to measure the model on. They never influence training."""
     holdout: float | None
-    """The share of the ratings to measure the model on, if there is no test. They stay out of the model. With split='last', 1 holds out each user's last rating. Default: none in Python. The command holds out 0.1, and teaches them to the saved model afterwards."""
+    """The share of the ratings to measure the model on, in place of test. The model never learns them. As a special case, 1 with split='last' holds out each user's last rating. Without this or test, the command measures on a tenth, and then teaches that tenth to the saved model. Python holds out nothing."""
     split: Literal["random", "time", "last"] | None
-    """Which ratings are held out: random ones, the newest of all (time), or each user's newest (last). A model of lists is also tuned for that kind of test. Default: random, but time for lists with timestamps."""
+    """Which ratings are held out: random ones, the newest of all (time), or each user's newest (last). A model of lists is also tuned for that kind of test. Default: random. Lists with timestamps are tested by time, and tuned for both time and last."""
     validation: Table | None
     """A file of ratings by which patience and tune choose. Default: a part of the training ratings."""
     item_features: Table | None
     """A table that describes the items: their id, and then any categories, numbers, texts or embeddings."""
     user_features: Table | None
-    """Such a table that describes the users."""
+    """As item_features, but for users."""
     item_columns: str | Sequence[str] | None
     """The columns of item_features to use, as in genres,year. Default: all."""
     user_columns: str | Sequence[str] | None

@@ -37,8 +37,7 @@ def typed_dict(name, base, settings):
 def keywords():
     return (
         KEYWORDS_HEAD
-        + "\n# fmt: off\n"
-        + typed_dict("ReadingSettings", "TypedDict", settings_in([Reading]))[2:]
+        + typed_dict("ReadingSettings", "TypedDict", settings_in([Reading]))
         + typed_dict("UpdateSettings", "ReadingSettings", settings_in([Config], UPDATE_SETTINGS))
         + typed_dict("TrainSettings", "ReadingSettings", settings_in([Config, Run]))
     )

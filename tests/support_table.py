@@ -1,4 +1,4 @@
-"""The manual's table of what goes with what, from the checks that refuse a run: python -m tests.support_table"""
+"""The manual's table of what goes with what, from the checks that refuse a run."""
 
 import re
 

@@ -97,7 +97,7 @@ def test_docstrings_name_every_argument():
     members = [getattr(kind, name) for kind in kinds for name in vars(kind) if name[0] != "_"]
     functions = [getattr(mfrec, name) for name in mfrec.__all__ if name.islower()]
     for function in filter(callable, [*members, *functions, mfrec.Trainer.__init__]):
-        described = " ".join(re.findall(r"(?m)^([a-z_, ]+):", inspect.getdoc(function))).replace(",", "").split()
+        described = " ".join(re.findall(r"(?m)^([a-z0-9_, ]+):", inspect.getdoc(function))).replace(",", "").split()
         assert set(inspect.signature(function).parameters) - {"self", *described} == set(), function.__name__
 
 

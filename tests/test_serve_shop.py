@@ -111,6 +111,8 @@ def test_swapping_both_under_load_fails_no_request_and_lists_nothing_unavailable
                 replace("m", (folder / "next").read_bytes(), n % 2), replace("c", catalogue(4 * n).encode(), n > 2)
                 wait_for(client, lambda health, n=n: health["available"] == ITEMS // 2 - 2 * n)
                 sold_out[0] = 4 * n
+            replace("c", catalogue(0).replace("available", "ok").encode(), False)
+            wait_for(client, lambda health: "lost its column" in (health["problem"] or ""))
             replace("c", catalogue(0)[:-3].encode(), True)
             wait_for(client, lambda health: "c, line 41" in (health["problem"] or ""))
             model_number(9).save(folder / "m")  # a new model gets the last sound catalogue

@@ -38,6 +38,13 @@ def usage(command: Any) -> str:
     return " ".join(["mfrec", command.name, *map(spelled, needed), "[OPTIONS]"])
 
 
+def _wrapped_choices(text: str, width: int) -> list[str]:
+    lines = textwrap.wrap(
+        text.replace("|", "| "), width, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
+    )
+    return [line.replace("| ", "|") for line in lines]
+
+
 def _lines(command: Any, whole: bool) -> Iterator[str]:
     """An option that has a panel is not among the usual ones."""
     width, panels = min(shutil.get_terminal_size().columns, WIDEST) - 1, dict[str | None, list[Any]]()
@@ -50,7 +57,7 @@ def _lines(command: Any, whole: bool) -> Iterator[str]:
         if whole or panel is None:
             yield f"\n{panel}:" if panel else ""
             for parameter in parameters:
-                yield f"  {spelled(parameter)}"
+                yield from _wrapped_choices(spelled(parameter), width)
                 yield from textwrap.wrap(
                     meaning(parameter), width, initial_indent=" " * 6, subsequent_indent=" " * 6, break_on_hyphens=False
                 )

@@ -9,8 +9,9 @@ import numpy as np
 from mfrec.config import Config, Reading, Run
 from mfrec.data.hold.coo import in_memory
 from mfrec.data.hold.store import Repeats, Store
-from mfrec.data.hold.weighting import with_signs_as_weights
+from mfrec.data.hold.weighting import NEGATIVE_NEEDS_LISTS, has_signed_values, with_signs_as_weights
 from mfrec.data.read.batch import Batch
+from mfrec.data.read.doubts import check_no_unread_events
 from mfrec.data.read.files import read_batches
 from mfrec.data.read.frames import Frame, batch_of, collected, frame_batch, gathered, is_frame, labels_of
 from mfrec.data.read.gather import are_events, gather, resolved
@@ -207,6 +208,8 @@ def open_store(
     finder = ColumnFinder(reading, need, extras or reading.duplicates == "latest", solo, default_weights)
     finder.newest_wins = newest_wins
     store = _opened(source, reading, finder, threads, keep_unmerged)
+    if need is Need.EVENTS and has_signed_values(store):
+        raise InputError(NEGATIVE_NEEDS_LISTS)
     return with_signs_as_weights(store) if need is Need.LISTS else store
 
 
@@ -284,6 +287,8 @@ def open_to_test(
     store = open_store(source, unweighted, need, timed, threads, default_weights=weights, keep_unmerged=keep_unmerged)
     if weights and store.origin.ignored_events:
         raise InputError(READ_WITHOUT_WEIGHTS, Message("Read them again with {weights:{}}.", weights))
+    if not reading.weights:
+        check_no_unread_events(store.origin, alike_is_fine=True)
     return store
 
 

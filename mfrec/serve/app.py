@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 import mfrec
-from mfrec.errors import collecting_warnings
+from mfrec.errors import collecting_warnings, nearest
 from mfrec.serve.guards import KnownHosts, SizeLimit, refusal
 from mfrec.serve.holder import Holder
 from mfrec.serve.messages import (
@@ -38,7 +38,10 @@ async def _check_parameters(request: Request) -> None:
     query = get_args(parameters["query"].annotation)[0] if "query" in parameters else None
     known = query.model_fields.keys() if query else parameters.keys() - {"body"}
     for name in request.query_params.keys() - known:
-        raise mfrec.InputError(f"This route takes no {name!r:.40} in its URL. Send it by POST, in a body of JSON.")
+        advice = (
+            f"Did you mean {meant!r}?" if (meant := nearest(name, known)) else "Send it by POST, in a body of JSON."
+        )
+        raise mfrec.InputError(f"This route takes no {name!r:.40} in its URL. {advice}")
     for name in known if query else ():
         if len(request.query_params.getlist(name)) > 1:
             raise mfrec.InputError(f"This route takes one {name!r}. Send a request for each.")

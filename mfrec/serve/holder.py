@@ -127,4 +127,6 @@ class Holder:
     def _load_catalogue(self) -> None:
         assert self._files.catalogue
         catalogue = Catalogue(self._files.catalogue, self._files.reading)
+        if (old := self.current.catalogue) and old.says_what_is_available and not catalogue.says_what_is_available:
+            raise mfrec.InputError(f"{self._files.catalogue} has lost its column 'available'.")
         self._swap(catalogue=catalogue, catalogue_time=os.path.getmtime(self._files.catalogue))

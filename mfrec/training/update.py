@@ -57,7 +57,8 @@ def update(
     if replay is not None and (reason := method.why_no_replay(config)):
         raise InputError(reason)
     for side, source in enumerate((user_features, item_features)):
-        old = old if source is None else with_new_rows(old, side, source, reading.encoding, config)
+        if source is not None and (grown := with_new_rows(old, side, source, reading.encoding, config)) is not old:
+            old = replace(grown, updated_at=time.time())
     if ratings is None:
         if replay is not None or (user_features is None and item_features is None):
             raise InputError("Give new ratings, or the features of new users or items.")

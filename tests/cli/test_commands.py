@@ -88,7 +88,7 @@ def test_the_help_of_train_has_the_usual_flags_and_fits_a_terminal(cli, monkeypa
     shown, whole = (cli("train", flag).out for flag in ("--help", "--help-all"))
     assert re.findall(r"(?m)^  (--.*)", shown)[:2] == ["--out MODEL", "--goal ratings|lists"]
     assert "--lr " not in shown and "--lr X" in whole and "TEXT" not in whole and "None" not in whole
-    assert shown.count("\n") < 60 and max(map(len, whole.splitlines())) < 80
+    assert shown.count("\n") < 66 and max(map(len, whole.splitlines())) < 80
 
 
 @pytest.mark.parametrize(

@@ -175,12 +175,12 @@ CASES = {
     ),
 }
 # The first line has messages that name a value without advising it, and the second warnings. The advice of the others
-# needs a model or a stored folder, and is followed below, in test_stored.py and in test_returns.py.
+# needs a model or a stored folder, and is followed below, and in the tests of those.
 ELSEWHERE = (
     "needs a user with two|needs timestamps|leaves no ratings|must give each|does not fit|and not as|another source",
     "trained on the nearest|If it holds users",
     "their source again|Read them again|takes negative",
-    "Name other columns|Name their column|If there is none|, as in {columns:item,rating}",
+    "there means available|Name other columns|Name their column|If there is none|, as in {columns:item,rating}",
 )
 
 

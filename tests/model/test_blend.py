@@ -20,7 +20,7 @@ from mfrec.model.lists import recommender
 from mfrec.model.model import weights_of
 from mfrec.model.parts import Blend
 from mfrec.serve.app import make_app
-from mfrec.serve.holder import Holder
+from mfrec.serve.holder import Files, Holder
 from tests.helpers import ROOT, without_blend
 
 pytestmark = pytest.mark.filterwarnings("ignore::mfrec.MfrecWarning")
@@ -101,7 +101,7 @@ def test_the_command_line_the_server_and_a_gpu_give_the_same_list(cli, seen):
     trained().save("m")
     options, flags = ({seen: True}, [f"--{seen.replace('_', '-')}"]) if seen else ({}, [])
     right = trained().recommend("3", **options)
-    answer = TestClient(make_app(Holder("m", print))).post("/recommend", json={"user": "3"} | options).json()
+    answer = TestClient(make_app(Holder(Files("m"), print))).post("/recommend", json={"user": "3"} | options).json()
     lists = [
         [tuple(entry.values()) for entry in answer["items"]],
         pickle.loads(pickle.dumps(trained())).recommend("3", **options),

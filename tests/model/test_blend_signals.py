@@ -113,7 +113,7 @@ def test_the_columns_are_those_of_their_formulas(monkeypatch, factors, timed):
     items, vectors = (random.normal(size=(rows, factors)).astype(np.float32) for rows in (12, 9))
     counts, neighbours = np.bincount(events.item, minlength=12), tables.neighbours_of(events, PLAIN, 12, 1)
     popularity = Popularity(random.random(12, np.float32), 50.0, 20.0 if timed else np.inf)
-    ours = signals.Signals(items, counts, popularity, PLAIN, neighbours)
+    ours = signals.Signals(items, counts, counts, popularity, PLAIN, neighbours)
     users, norms = ours.users(vectors, events), np.linalg.norm(items, axis=1)
     blends = random.normal(size=(2, 3, ours.columns(users, events.seen).shape[1])).astype(np.float32)
     listed, columns = ours.candidates(users, blends, 3, np.tile(np.arange(12, dtype=np.int32), (9, 1)))

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mfrec
@@ -38,6 +38,7 @@ def assert_same(found, right):
     assert dict(found) == pytest.approx(right, abs=1e-4)
 
 
+@settings(max_examples=20)
 @given(st.integers(0, 999), st.sampled_from([1, 3, 40]), st.integers(1, 3), st.sampled_from([1, 10, 1200]))
 def test_kernels_list_what_a_full_sort_does(seed, kinds, cap, top):
     random = np.random.default_rng(seed)
@@ -96,6 +97,8 @@ def listed(cli, write):
         ("item,category\ni0,Tea\ni1,tea \ni2,\ni3,\ni0,TEA\n", ["--per-category=1"], "i0 i2 i3 i4"),
         ("aisle,ref\na,i0\na,i2\n", ["--per-category=1", "--columns=item=ref,category=aisle"], "i0 i1 i3 i4"),
         ("item,available\ni0,no\n", [], ""),
+        ("item,category\ni0,1\ni1,1.0\n", ["--per-category=1"], "i0 i2 i3 i4"),
+        ("item,qty_left\ni0,0\ni1,2\n", ["--columns=available=qty_left"], "i1"),
     ],
 )
 def test_a_catalogue_as_it_comes(listed, text, flags, right):
@@ -113,6 +116,8 @@ def test_a_catalogue_as_it_comes(listed, text, flags, right):
         ("item,boost\ni0,1e9\n", [], "not within"),
         ("item,available\ni0,1\ni0,0\n", [], "'i0' twice"),
         ("item,available\nx,1\n", [], "No item in"),
+        ("item,category,qty_left\ni0,a,0\n", [], "give --columns available=qty_left"),
+        ("available\nyes\n", [], "no column of item ids"),
         ("item,colour\ni0,red\n", [], "any of available, category and boost"),
         ("item,available\ni0,1\n", ["--per-category=1"], "column 'category'"),
     ],

@@ -16,7 +16,7 @@ from mfrec.model.model import weights_of
 from mfrec.model.parts import PARTS, Blend
 from mfrec.model.parts.base import Pairs, SparsePart, Stored
 from mfrec.serve.app import make_app
-from mfrec.serve.holder import Holder
+from mfrec.serve.holder import Files, Holder
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::mfrec.MfrecWarning")
@@ -97,7 +97,7 @@ def test_its_term_is_its_vector_its_offsets_and_its_sparse_scores(case):
         np.add.at(expected, (scores.row_of_each(), scores.indices), scores.values)
     if isinstance(part, Blend):
         users = weights.signals.users(model.user_factors, weights.events)
-        vectors, item_weights, scores = weights.signals.terms(users, part.weights[0])
+        vectors, item_weights, scores, _ = weights.signals.terms(users, part.weights[0])
         expected += vectors @ model.item_factors.T + item_weights @ weights.signals.item_columns
         np.add.at(expected, (scores.row_of_each(), scores.indices), scores.values)
     np.testing.assert_allclose(term_of(part, weights, sizes), expected, atol=1e-5)
@@ -177,7 +177,7 @@ def test_the_recipe_is_trained_saved_updated_and_listed_by_every_face(recipe, cl
     model, whole = mfrec.load("m"), pd.concat([old, new], ignore_index=True)
     batch, client = (
         dict(zip(model.user_ids, model.recommend(model.user_ids), strict=True)),
-        TestClient(make_app(Holder("m", print))),
+        TestClient(make_app(Holder(Files("m"), print))),
     )
     for user in ("3", "new", "11"):
         right = right_list(model, whole, user)

@@ -78,8 +78,20 @@ def test_a_visitors_features_count_until_their_history_outweighs_them(shop, mode
         assert styles(user_features={"club": club}) == {club.lower()}
     history = [item for item in shop.item_ids if item.startswith(("a-family", "b-family"))]
     assert styles(user_features={"club": "budget"}, history=history) == {"family"}
+    assert shop.recommend(user_features={"club": "unheard of"}).cold
     assert shop.recommend("c1", user_features={"club": "family"}) == shop.recommend("c1")
     with pytest.raises(mfrec.InputError, match="Did you mean 'club'"):
         shop.recommend(user_features={"clubs": "budget"})
     with pytest.raises(mfrec.InputError, match="trained without"):
         model.recommend(user_features={"club": "budget"})
+
+
+def test_products_that_never_sold_do_not_crowd_out_the_others(shop):
+    assert shop.recommend_frame().item.str.startswith("e-").mean() < 0.1
+
+
+def test_an_embedding_of_another_length_is_refused():
+    table = pd.DataFrame({"item": ITEM, "embedding": list(EMBEDDINGS)})
+    model = mfrec.train(EVENTS, item_features=table, factors=4, reg=1, blend=False)
+    with pytest.raises(mfrec.InputError, match="list of 20 numbers"):
+        mfrec.update(model, item_features=pd.DataFrame({"item": ["new"], "embedding": [[0.5, 0.1]]}))

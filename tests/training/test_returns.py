@@ -32,7 +32,7 @@ def test_a_disliked_item_comes_last_and_turns_a_visitor_away_from_its_kind(blend
     assert {user for user, _ in model.audience("bad", 99, include_seen=True)} == {*map(str, range(30, 40))}
 
 
-@pytest.mark.parametrize("column", ["weight", "quantity"])
+@pytest.mark.parametrize("column", ["weight", "quantity", "Lineitem quantity"])
 def test_the_sign_may_be_that_of_a_column(column):
     signed = LOG.assign(**{column: LOG.event.map(WEIGHTS)}).drop(columns="event")
     right = mfrec.train(LOG, weights=WEIGHTS, blend=False, **QUICK)
@@ -70,3 +70,24 @@ def test_other_models_refuse_negative_weights():
         mfrec.train(LOG, weights=WEIGHTS, loss="softmax")
     with pytest.raises(mfrec.InputError, match="Give --goal lists"):
         mfrec.train(mfrec.Ratings.from_arrays([1, 2], [1, 1], [4, 5], weights=np.array([1, -1])))
+    with pytest.raises(mfrec.InputError, match="Give --goal lists"):
+        mfrec.train(LOG.assign(qty=LOG.event.map(WEIGHTS)).drop(columns="event"), loss="softmax")
+
+
+def test_returns_without_a_weight_never_pass_for_purchases():
+    model, dislikes = mfrec.train(LOG[["user", "item"]], blend=False, **QUICK), LOG.query("event == 'dislike'")
+    for call in (model.evaluate, model.fold_in, lambda events: mfrec.update(model, events), mfrec.train):
+        with pytest.raises(mfrec.InputError, match="--weights dislike=-1"):
+            call(dislikes)
+
+
+def test_a_return_with_the_time_of_its_purchase_is_new_only_once(shop):
+    both = pd.DataFrame({"user": "c2", "item": "e-family-pesto", "event": ["buy", "return"], "date": "2025-02-28"})
+    returned = mfrec.update(mfrec.update(shop, both[:1]), both)
+    assert "e-family-pesto" not in dict(returned.recommend("c2", 999, only_seen=True))
+    assert [own.history[-1]["added"] for own in (returned, mfrec.update(returned, both))] == [1, 0]
+
+
+def test_a_prepared_folder_keeps_negative_weights(cli):
+    LOG.to_csv("log", index=False), cli("prepare", "log", "--weights=like=1,dislike=-1", "--out=folder")
+    assert mfrec.train("folder", blend=False, **QUICK).recommend("nobody", 99)[-1][0] == "bad"

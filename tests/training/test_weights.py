@@ -60,7 +60,7 @@ def test_fold_in_takes_weights(model):
     [
         (1, {"loss": "softmax"}, "--loss softmax takes no weights"),
         (0, {}, "All the weights are 0"),
-        (-1, {}, "cannot be negative"),
+        (-1, {}, "Only a model of lists takes negative"),
     ],
 )
 def test_weights_that_cannot_be_used_are_refused(weight, settings, message):

@@ -116,7 +116,7 @@ class DiskBlocks(Blocks):
                 a, b = divmod(number, self.bands)
                 possible = sorting.within(part, len(self.sides[0][a]), len(self.sides[1][b]))
             else:
-                possible = np.isfinite(part).all() and not (name == "weight" and (part < 0).any())
+                possible = np.isfinite(part).all()
             if not possible:
                 raise self._damage(name, f"it holds an impossible {name.removesuffix('s')}")
             self._checked.add((name, number))

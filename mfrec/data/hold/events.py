@@ -195,7 +195,11 @@ class Events:
         """
         by_time = self.time is not None and not replacing
         new, kept = new[np.lexsort((new.time, new.user) if by_time else (new.user,))], self.arrays()
-        if by_time or replacing:
+        if by_time and (new.value.min(initial=0) < 0 or np.fmin.reduce(self.value, initial=0) < 0):
+            # A return may carry the time of its purchase, and is still another event.
+            signed = replace(self, item=2 * self.item + (self.value < 0))
+            found, places = signed.locate(replace(new, item=2 * new.item + (new.value < 0)), by_time)
+        elif by_time or replacing:
             found, places = self.locate(new, by_time)
         else:
             found, places = np.full(len(new), -1), self.starts[new.user + 1]

@@ -32,9 +32,13 @@ def signed_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where((a < 0) & (b < 0), -a * b, a * b)
 
 
-def with_signs_as_weights(events: Store) -> Store:
+def has_signed_values(events: Store) -> bool:
     """A negative quantity or weight is a return, whereas a negative rating is just the low end of its scale."""
-    if not (events.origin.counted or events.origin.signed) or events.summary.low >= 0:
+    return (events.origin.counted or events.origin.signed) and events.summary.low < 0
+
+
+def with_signs_as_weights(events: Store) -> Store:
+    if not has_signed_values(events):
         return events
     columns = (coo := in_memory(events)).columns
     signs = np.where(columns.value < 0, np.float32(-1), np.float32(1))

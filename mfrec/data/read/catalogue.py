@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from mfrec.data.hold.ids import BadValue, IdMap, id_text
 from mfrec.data.read.features import id_column
 from mfrec.data.read.frames import Frame
 from mfrec.data.read.numbers import BLANKS, NO, YES, number_in, parse_numbers
-from mfrec.data.read.roles import CATALOGUE_ROLES
+from mfrec.data.read.roles import CATALOGUE_ROLES, names_id
 from mfrec.data.read.tables import Table, read_tables
 from mfrec.errors import InputError, Message
 from mfrec.runtime.files import Paths
@@ -21,6 +21,7 @@ from mfrec.runtime.files import Paths
 MAX_BOOST = 1e6
 # As product feeds have them, without spaces and underscores.
 _IN_STOCK, _SOLD_OUT = {*YES, "instock", "available"}, {*NO, "outofstock", "soldout", "unavailable", "discontinued"}
+_ABOUT_STOCK = re.compile("(?i)stock|inventor|avail|sold.?out|discontinu|qty|quantity")
 
 
 class Stock(NamedTuple):
@@ -33,7 +34,8 @@ class Stock(NamedTuple):
 
 
 def _text(value: object) -> str:
-    return "" if value is None else unicodedata.normalize("NFKC", id_text(value) or str(value)).strip().casefold()
+    text = "" if value is None else unicodedata.normalize("NFKC", id_text(value) or str(value)).strip().casefold()
+    return re.sub(r"^(\d+)\.0$", r"\1", text)  # as pandas saves whole numbers beside missing ones
 
 
 def _available(texts: list[str]) -> np.ndarray:
@@ -59,6 +61,8 @@ class Catalogue:
     """It is read once, and can then be applied to any model."""
 
     def __init__(self, source: Paths | Frame, reading: Reading) -> None:
+        if isinstance(source, Mapping) or (isinstance(source, list) and source and isinstance(source[0], Mapping)):
+            raise InputError("A catalogue must be a file or a data frame.")
         self._reading, self._codes = reading, dict[str, int]()
         self._tables = list(read_tables(source, reading.encoding, needs_header=True))
         if not any(table.columns and table.columns[0] for table in self._tables):
@@ -68,11 +72,22 @@ class Catalogue:
         if any(values.keys() != self._values[0].keys() for values in self._values):
             raise InputError(f"{self._name} differs in its columns from another file of the catalogue.")
 
+    @property
+    def says_what_is_available(self) -> bool:
+        return "available" in self._values[0]
+
     def _categories(self, texts: list[str]) -> np.ndarray:
         return np.array([-1 if text in BLANKS else self._codes.setdefault(text, len(self._codes)) for text in texts])
 
     def _roles(self, table: Table) -> dict[str, int]:
         found = {role: n for role in CATALOGUE_ROLES if (n := table.named(role, self._reading)) is not None}
+        header = [name for n, name in enumerate(table.header or ()) if n not in found.values() and not names_id(name)]
+        for name in filter(_ABOUT_STOCK.search, header if "available" not in found else ()):
+            raise InputError(
+                f"{table.name}: the column {name!r} may say what is in stock.",
+                Message("If yes or a number above 0 there means available, give {columns:available={}}.", name),
+                "Otherwise remove it, or add a column 'available'.",
+            )
         if not found:
             raise InputError(
                 f"{table.name} needs a header with the item's id and any of available, category and boost.",
@@ -95,7 +110,9 @@ class Catalogue:
         return header.index(given) if given in header else id_column(table, "item", known)
 
     def _ids(self, table: Table, known: IdMap) -> list[str]:
-        if "" in (ids := table.ids(self._id_column(table, known), "item", known)):
+        if (column := self._id_column(table, known)) in self._roles(table).values():
+            raise InputError(f"{table.name} has no column of item ids. Put one first, or call it 'item'.")
+        if "" in (ids := table.ids(column, "item", known)):
             raise InputError(f"{table.where(ids.index(''))}: the item id is missing.")
         return ids
 

@@ -15,6 +15,7 @@ from mfrec.errors import InputError, Message, warn
 # Values that often stand for "not rated".
 HIGH_CODES = (88, 98, 99, 255, 999, 9999, 65535)
 LOW_CODES = (-1, -9, -99, -999, -9999)
+_AGAINST = re.compile("return|refund|cancel|dislike|unlike|remov|thumbs?.?down")  # in the name of an event
 _NO_ID = f"(?i)^({'|'.join(map(re.escape, NO_IDS))})$"
 
 
@@ -150,10 +151,12 @@ def _unrated_codes(ratings: Store) -> tuple[list[float], float, float]:
     return codes, float(min(others)), float(max(others))
 
 
-def check_no_unread_events(origin: Origin) -> None:
-    """A view, a purchase and a removal from the cart would otherwise all count alike."""
-    if 1 < len(names := origin.event_names) <= 30:  # a column with more is rather one of categories
+def check_no_unread_events(origin: Origin, alike_is_fine: bool = False) -> None:
+    """A view, a purchase and a return would otherwise all count alike. A return must never count as a purchase."""
+    names, against = origin.event_names, [*filter(_AGAINST.search, origin.event_names)]
+    if len(names) <= 30 and (against or (len(names) > 1 and not alike_is_fine)):  # more are rather categories
+        weights = ",".join(f"{name}={-1 if name in against else 1}" for name in names)
         raise InputError(
             f"These events have names ({', '.join(names)}), which may not all count alike.",
-            Message("Give each its weight, as in {weights:{}}.", ",".join(f"{name}=1" for name in names)),
+            Message("Give each its weight, as in {weights:{}}.", weights),
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from mfrec.config import Reading
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.read.numbers import is_number
+from mfrec.data.read.roles import IDS_BY_NAME
 from mfrec.data.read.tables import Table, read_tables
 from mfrec.errors import InputError, Message
 
@@ -35,9 +36,7 @@ def _one_a_row(table: Table) -> Table:
 def _check_other_columns(table: Table, reading: Reading, known: Ids, user: int | None, item: int) -> None:
     """Leaving out a column of users, or a second one of items, would change whom the file bars from what."""
     others = [n for n in range(len(table.columns)) if n not in (user, item)]
-    naming = Message(
-        "Add a header" if table.header is None else "Name the columns, as in {columns:user=NAME,item=NAME}"
-    )
+    naming = "Add a header" if table.header is None else Message("Name the columns, as in {}", IDS_BY_NAME)
     if table.named("item", reading) is None and any(table.known_share(n, known[1]) == 1 for n in others):
         raise InputError(
             Message("{}: several columns may hold the items. {}, or give one id a line.", table.name, naming)

@@ -52,7 +52,8 @@ _USERS = (
     "user customer cust reviewer member client account visitor reader listener shopper buyer profile person rater "
     "viewer player subscriber student guest"
 )
-_COUNTS = ("plays", "playcount", "listens", "listencount", "count", "quantity")
+_COUNTS = ("plays", "playcount", "listens", "listencount", "count", "quantity", "qty", "units")
+_COUNTS += ("netquantity", "quantityordered", "orderquantity", "lineitemquantity", "itemquantity")
 # Header names for each role. Where a file has several, the earlier set wins: movie_id over title.
 _NAMES = {
     "user": [*_id_names(_USERS, "uid"), {"u"}, *_id_names("critic taster session", "cookieid deviceid")],
@@ -75,7 +76,11 @@ _NAMES = {
         {"type"},
     ],
     "title": [{"title", "name"}, {noun + word for noun in _ITEMS.split() for word in ("title", "name")}],
-    "available": [{"available", "isavailable", "availability"}, {"instock", "isinstock"}, {"stock"}],
+    "available": [
+        {"available", "isavailable", "availability"},
+        {"instock", "isinstock", "stockstatus"},
+        {"stock", "stockquantity", "stocklevel", "inventory", "inventoryquantity", "variantinventoryqty"},
+    ],
     "category": [{"category"}, {"categoryid", "categoryname", "categories", "productcategory", "itemcategory"}],
     "boost": [{"boost"}],
     "timestamp": [

@@ -46,6 +46,11 @@ class Als(Method):
             remedy = Message("To do without it, give the roles in file order, as in {columns:user,item,rating}.")
             raise InputError("The column 'weight' cannot be used.", why, remedy)
         events = in_memory(ratings)
+        if events.summary.low < 0:
+            warn(
+                "Negative values are taken for low ratings, which still count in favour of their items.",
+                "If they are returns or dislikes, call their column 'quantity', or give them as weights.",
+            )
         in_seconds = asked.half_life and parse_duration(asked.half_life)[1]
         if in_seconds and "time" in events.optional and (newest := float(events.columns.time.max())) < 1e8:
             unit = "a spreadsheet's days" if ticks_per_second(newest) < 1 else "seconds"

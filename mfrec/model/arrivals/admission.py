@@ -12,7 +12,7 @@ from mfrec.data.hold.coo import Coo, in_memory
 from mfrec.data.hold.outliers import clip_outliers, should_clip
 from mfrec.data.hold.store import Store
 from mfrec.data.ratings import READ_WITHOUT_WEIGHTS, Source, need_for, open_store
-from mfrec.data.read.doubts import check_no_code
+from mfrec.data.read.doubts import check_no_code, check_no_unread_events
 from mfrec.errors import InputError, Message, Text
 from mfrec.model.parts import Popularity, Strength
 from mfrec.model.times import in_unit_of, ticks_per_second
@@ -40,6 +40,7 @@ def admitted(
     store = open_store(source, reading, need_for(config.loss), timed, threads, solo, stored_weights)
     if stored_weights and store.origin.ignored_events:
         raise InputError(READ_WITHOUT_WEIGHTS, Message("Read them again with {weights:{}}.", stored_weights))
+    check_no_unread_events(store.origin, alike_is_fine=True)
     if weights.now is not None and (weights.timeline or strength):
         store.check_times_were_read()
     store = store.spelled_as(weights.ids)

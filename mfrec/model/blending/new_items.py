@@ -10,6 +10,8 @@ from mfrec.model.blending import signal_kernels as kernels
 from mfrec.model.blending.signal_kernels import Histories
 
 PENALTY = 2.5  # times the root of a user's number of items, about as in ALS with its default settings
+# Features predict the factors that an item would have if it sold. Many never do, and would crowd out those that have.
+UNPROVEN = np.float32(0.5)
 
 
 class NewItems:
@@ -26,15 +28,15 @@ class NewItems:
     def vectors(self, histories: Histories, blended: np.ndarray) -> np.ndarray:
         """Each user's lasting taste: (Q'Q + penalty)^-1 times the sum of their items' factors.
 
-        It is scaled to give the rated items scores of the same size as `blended` does, which keeps new and rated items
-        comparable. A user without events keeps `blended`.
+        It is scaled to UNPROVEN times the size of `blended`, by the scores that each gives the rated items.
+        A user without events keeps the direction of `blended`.
         """
         sums, sizes = np.zeros_like(blended), np.diff(histories.starts)[:, None].astype(np.float32)
         kernels.add_directions(histories, np.ones((len(sums), 1), np.float32), self._factors, self._ones, sums)
         lasting = sums @ self._rotation / (self._spectrum + PENALTY * np.sqrt(sizes.clip(min=1)))
         wanted, found = (np.square(rows) @ self._spectrum for rows in (blended @ self._rotation, lasting))
         scaled = lasting @ self._rotation.T * np.sqrt(wanted / found.clip(min=1e-30))[:, None]
-        return np.where(found[:, None] > 1e-30, scaled, blended)
+        return UNPROVEN * np.where(found[:, None] > 1e-30, scaled, blended)
 
     def shares(self, items: np.ndarray, weights: np.ndarray, item: int) -> np.ndarray:
         """In proportion to what each of one user's items adds to a new item's score."""

@@ -102,6 +102,8 @@ class ItemFilter:
         return self._with(np.unique(items[self.barriers[items] > -np.inf]).astype(np.int32))
 
     def _own(self, other: Self) -> Self:
+        if other._role != self._role:
+            raise InputError("A filter limits lists of items, and this is a list of users. Give the ids of users.")
         if other._side is not self._side:
             raise InputError("This filter was made by another model. Make it again with this one's filter method.")
         return other

@@ -142,12 +142,16 @@ class Recommender:
         (row, events), unit = self.fitter.with_history(user, items, values), self.weights.scale.unit
         return User(row[:-1].astype(np.float32) * np.float32(unit), row[-1] * unit, events)
 
-    def with_features(self, visitor: User | None, features: Mapping[str, object]) -> User:
+    def with_features(self, visitor: User | None, features: Mapping[str, object]) -> User | None:
         """A visitor as their features predict them. The more events they have, the less those count."""
         if (profile := self.weights.profiles.get(0)) is None:
             raise InputError(Message("This model was trained without {user_features}, so it cannot use any."))
-        table = features_of_one(features, {column.name: None for column in profile.columns})
-        (factors,), (bias,) = profile.rows(encoded(profile.columns, table), self._nonnegative)
+        names = {column.name: None for column in profile.columns}
+        row, blank = (encoded(profile.columns, features_of_one(given, names)) for given in (features, {}))
+        if not (row != blank).nnz:
+            warn("These user_features tell the model nothing, as it has not seen their values.")
+            return visitor
+        (factors,), (bias,) = profile.rows(row, self._nonnegative)
         no_events = Events(np.zeros(2, np.int64), NOTHING, np.empty(0, np.float32))
         vector, offset, events = visitor or User(np.zeros_like(factors), 0.0, no_events)
         share = FEATURES_AS_EVENTS / (FEATURES_AS_EVENTS + len((events or no_events).item))

@@ -8,7 +8,7 @@ import numpy as np
 from mfrec.config import Ranking
 from mfrec.data.hold.ids import IdMap, id_text
 from mfrec.data.read.values import parse_ratings
-from mfrec.errors import InputError, remark
+from mfrec.errors import InputError, remark, warn
 from mfrec.model.lists.filters import ItemFilter, Limits, find_ids
 from mfrec.model.lists.recommender import NOTHING, Recommender
 from mfrec.model.lists.topn import Lists
@@ -86,7 +86,7 @@ def answers(recommender: Recommender, users: Collection[object], request: Reques
             skipped = np.concatenate([skipped, visited, recommender.seen_by(index)])
         user = recommender.with_history(index, visited, values) if index < len(known) or len(visited) else None
         if isinstance(features, Mapping) and index < len(known):
-            remark("The model knows this user, so user_features is not used.")
+            warn("The model knows this user, so user_features is not used.")
         elif isinstance(features, Mapping) and features:
             user = recommender.with_features(user, features)
         if user is None:

@@ -105,8 +105,13 @@ class Column(NamedTuple):
         from scipy import sparse
 
         if self.kind == "vector":
-            levels = np.array(self.levels, np.float32)
-            return sparse.csr_matrix(np.nan_to_num(_vectors(values, self.width) - levels[:-1]) / levels[-1])
+            levels, rows = np.array(self.levels, np.float32), _vectors(values, self.width)
+            given = ~np.isnan(values).all(1) if isinstance(values, np.ndarray) else np.array([*map(bool, values)])
+            if (given & np.isnan(rows).all(1)).any():
+                raise InputError(
+                    f"The feature {self.name!r} must be a list of {self.width} numbers in every row that has it."
+                )
+            return sparse.csr_matrix(np.nan_to_num(rows - levels[:-1]) / levels[-1])
         if isinstance(values, np.ndarray):
             raise InputError(f"The feature {self.name!r} has lists of numbers here, but had none in training.")
         if self.kind in ("number", "year"):
