@@ -33,8 +33,15 @@ if not shutil.which("nvidia-smi") and importlib.util.find_spec("triton"):
     interpreter.speed_up()
 
 
-def pytest_collection_modifyitems(items):
-    """The test of several nodes shuts down the Ray cluster that the others share, so it comes after them."""
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked as slow, as CI does")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="it is slow; give --slow"))
+    # The test of several nodes shuts down the Ray cluster that the others share, so it comes after them.
     items.sort(key=lambda item: item.path.name == "test_ray_nodes.py")
 
 

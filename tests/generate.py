@@ -82,7 +82,7 @@ def call_row(name, function):
     for own in (own for own in parameters if own.name not in ("self", "cls")):
         words += ["*"] * (own.kind is own.KEYWORD_ONLY and "*" not in words)
         plain = own.name if own.default is own.empty or "*" in words else f"{own.name}={own.default!r}"
-        words.append("**settings" if own.kind is own.VAR_KEYWORD else plain)
+        words.append(f"**{own.name}" if own.kind is own.VAR_KEYWORD else plain)
     return f"| `{name}({', '.join(words)})` | {inspect.getdoc(function).splitlines()[0]} |"
 
 

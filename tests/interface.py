@@ -73,7 +73,8 @@ SHOWN |= {f"popularity_{metric}" for metric in ("ndcg", "recall", "precision", "
 def call_lines(name, function):
     """A parameter that can be given by position keeps that position, and every one keeps its default."""
     calls = [code for code in PYTHON if re.match(rf"`(\w*\.)?{name.rpartition('.')[2]}\(", code)]
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    written = inspect.unwrap(function.__init__ if inspect.isclass(function) else function)  # with its ** parameter
+    parameters = [p for p in inspect.signature(written).parameters.values() if p.name not in ("self", "cls")]
     yield f"python {name} needs {[p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]}"
     for n, parameter in enumerate(parameters):
         if parameter.name in words_of(calls) or any("..." in call for call in calls):

@@ -19,6 +19,7 @@ from tests import generate
 from tests.helpers import ONE_CLUSTER, ROOT, SHOP, spawn
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MARKS = {"--backend ray": ONE_CLUSTER, "\nmfrec experiment": pytest.mark.slow}  # for the pages that have this text
 
 
 class Shell:
@@ -56,7 +57,7 @@ class Shell:
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[ONE_CLUSTER] * ("--backend ray" in page.read_text()))
+        pytest.param(page, id=page.name, marks=[mark for text, mark in MARKS.items() if text in page.read_text()])
         for page in PAGES
         if re.search("```(sh|python)\n", page.read_text())
     ],

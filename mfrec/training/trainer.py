@@ -70,23 +70,23 @@ class Trainer:
 
     @showing(Config, Reading, Run)
     @interruptible
-    def __init__(self, ratings: Source, *, config: PathLike | None = None, **given: Unpack[TrainSettings]) -> None:
+    def __init__(self, ratings: Source, *, config: PathLike | None = None, **settings: Unpack[TrainSettings]) -> None:
         """Read the ratings and prepare the run.
 
         ratings: Ratings, a path, a list of paths, a data frame, or a SciPy matrix.
         config: a YAML file of settings, which those that are given here override.
         """
-        self._clock, settings = Clock(), over_config({**given, "config": config})
-        self._asked, reading, self._run = sort_settings(settings, Config, Reading, Run)
+        self._clock, merged = Clock(), over_config(given := {**settings, "config": config})
+        self._asked, reading, self._run = sort_settings(merged, Config, Reading, Run)
         if self._run.checkpoint:
             check_writable(self._run.checkpoint, outputs.CHECKPOINT)
         self._threads = threads = self._asked.threads or cpu_count()
         with self._clock.phase("read"):
             self._began = version_at_start(self._run.checkpoint) if self._run.resume else CHECKPOINT.version
-            self._train, _, self._asked = open_to_train(ratings, settings, newest_wins=self._began >= 4)
+            self._train, _, self._asked = open_to_train(ratings, merged, newest_wins=self._began >= 4)
             self._method, self._held = method_of(self._asked), self._read_held_out(reading, threads)
         if self._warns_of_idle_settings:
-            warn_of_idle_settings({**given, "config": config}, self._asked)
+            warn_of_idle_settings(given, self._asked)
         with self._clock.phase("prepare"), using_threads(threads):
             self._source = self._train.fingerprint if self._run.checkpoint else None
             self._hold_out()

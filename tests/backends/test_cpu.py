@@ -250,6 +250,7 @@ def test_deterministic_factors_do_not_depend_on_threads(sample, settings):
 
 
 @pytest.mark.skipif(simd.instruction_set() not in ("avx2", "avx512f"), reason="needs an x86 CPU")
+@pytest.mark.slow
 def test_a_cpu_without_half_conversion_trains_in_fp32_and_refuses_fp16(write):
     command = *MFREC, "train", write("a x 1\nb x 2\nb y 3\n"), "--holdout=0", "--factors=4"
     assert spawn(*command, env={"NUMBA_CPU_NAME": "generic"}).returncode == 0

@@ -83,6 +83,7 @@ def test_the_kernel_descends_the_loss(loss, backend):
         reference.check(exported(loop.backend))
 
 
+@pytest.mark.slow
 def test_a_model_trains_is_stored_and_folds_users_in_at_the_least_loss(loss, cli):
     record = losses.LOSSES[loss]
     likes = ["--likes-from=4"] * bool(record.log_odds)

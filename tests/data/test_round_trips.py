@@ -138,6 +138,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @given(data=st.data())
+@pytest.mark.slow
 def test_every_layout_that_is_read(tmp_path_factory, layout, data):
     ids, writer, form = LAYOUTS[layout]
     content, path = writer(rows := data.draw(ratings(ids))), tmp_path_factory.mktemp("layout") / "file"

@@ -138,6 +138,7 @@ def equally_good_models(random, users=60, items=40):
     return test, *(handmade(p + random.normal(0, 0.5, p.shape), q) for _ in range(2))
 
 
+@pytest.mark.slow
 def test_the_interval_covers_zero_in_95_runs_of_100():
     random, covered = np.random.default_rng(0), []
     for _ in range(1000):

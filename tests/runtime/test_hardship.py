@@ -51,6 +51,7 @@ OURS = [("mfrec/data/read/delimited.py:parse", 1), ("mfrec/fitting/loop.py:_run_
 
 
 @pytest.mark.parametrize(("moment", "count"), [*IMPORTS, *NUMBA, *OURS])
+@pytest.mark.slow
 def test_after_ctrl_c_in_a_first_call_the_next_one_works(write, tmp_path, moment, count):
     """The signal comes at the given call of a function whose file and name have this text."""
     script = FIRST_CALL.format(path=write("a x 1\nb x 2\nb y 3\n"))
@@ -72,6 +73,7 @@ def test_auto_imports_no_torch_without_a_gpu(write):
     ("redirection", "status"),
     [("2>&1 | head -1", 0), ("2>&-", 0), ("2>/dev/full", 0), (">&-", 0), ("<&- >&- 2>&-", 0), (">/dev/full", 1)],
 )
+@pytest.mark.slow
 def test_no_stream_costs_a_run_its_model(tmp_path, redirection, status):
     command = f'set -o pipefail; "$@" train --factors=16 --epochs=50 --out=m {redirection}'
     done = spawn("bash", "-c", command, "bash", *MFREC, cwd=tmp_path)
@@ -84,6 +86,7 @@ def test_no_stream_costs_a_run_its_model(tmp_path, redirection, status):
 
 
 @pytest.mark.parametrize("command", ["train r --holdout=0 --factors=4 --out=out", "experiment e.yaml --out=out"])
+@pytest.mark.slow
 def test_a_limit_on_file_size_spares_the_cache_and_names_the_path(write, tmp_path, command):
     (
         write("".join(f"u{n % 9} i{n % 7} {n % 5}\n" for n in range(60)), "r"),

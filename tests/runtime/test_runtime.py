@@ -67,6 +67,7 @@ def test_kernels_compile_with_no_writable_cache_folder(write):
     assert spawn(sys.executable, "-c", script).stdout == "4.0\n"
 
 
+@pytest.mark.slow
 def test_four_first_runs_at_once(write, tmp_path):
     command = [*MFREC, "train", write("a x 1\nb x 2\n"), "--holdout=0", "--factors=4"]
     env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
@@ -87,6 +88,7 @@ def cached_kernels(folder):
     return {path.name for path in folder.rglob("*.nbc")}
 
 
+@pytest.mark.slow
 def test_after_warm_a_first_run_compiles_nothing(tmp_path):
     env = {"NUMBA_CACHE_DIR": tmp_path}
     assert spawn(*MFREC, "warm", "--factors=16", env=env).returncode == 0
@@ -108,6 +110,7 @@ def test_the_second_process_compiles_just_what_the_run_needs(sample, precision):
 
 
 @pytest.mark.skipif(cpu_count() == 1, reason="one core compiles alone")
+@pytest.mark.slow
 def test_a_first_run_takes_its_one_training_kernel_from_the_second_process(tmp_path):
     script = (
         "from mfrec.cli import run; run(['train', '--epochs=1', '--factors=16', '--backend=cpu'])\n"

@@ -85,6 +85,7 @@ COMMANDS = [
 ]
 
 
+@pytest.mark.slow
 def test_every_command_saves_and_replaces_under_the_rules_of_windows(cli, windows):
     shutil.copy(ROOT / "tests/stored/events.csv", "r.csv")
     Path("e.yaml").write_text("data: [r.csv]\nsettings: {factors: 4, epochs: 2}")

@@ -71,6 +71,7 @@ for _ in range(20):
 """
 
 
+@pytest.mark.slow
 def test_killed_twenty_times_a_run_ends_as_an_unbroken_one(tmp_path, cli):
     flags = "--factors=16", "--epochs=500", "--deterministic", "--precision=fp16", "--reg=0.02"
     resuming = *flags, f"--checkpoint={tmp_path}/checkpoint", "--resume", f"--out={tmp_path}/broken"

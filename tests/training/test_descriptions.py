@@ -8,6 +8,7 @@ import mfrec
 from mfrec.data.hold.ids import IdMap
 from mfrec.data.read.features import read_features
 from mfrec.model.parts.encoding import WORD_WEIGHT, encoded, fit_encoding
+from tests.helpers import SHOP
 
 pytestmark = pytest.mark.filterwarnings("ignore::mfrec.MfrecWarning")
 ITEM = np.arange(66)  # the last six have no events
@@ -86,8 +87,11 @@ def test_a_visitors_features_count_until_their_history_outweighs_them(shop, mode
         model.recommend(user_features={"club": "budget"})
 
 
-def test_products_that_never_sold_do_not_crowd_out_the_others(shop):
-    assert shop.recommend_frame().item.str.startswith("e-").mean() < 0.1
+def test_products_that_never_sold_get_no_more_than_their_share_of_the_lists():
+    model = mfrec.train(SHOP / "events.csv", weights="buy=1,return=-1", item_features=SHOP / "products.csv", reg=1.7)
+    assert (
+        model.recommend_frame().item.str.startswith("e-").mean() < pd.Series(model.item_ids).str.startswith("e-").mean()
+    )
 
 
 def test_an_embedding_of_another_length_is_refused():

@@ -88,13 +88,10 @@ def by_content(
         roles = roles | ({"timestamp": dated[0]} if looks_for_times and len(dated) == 1 else {})
         for n in free if unrated else ():
             _check_no_clicks(header, roles, columns, n, where)
-        if (
-            unrated
-            and not finder.events
-            and (n := next(filter(lambda n: names_events(header[n]), free), -1)) >= 0
-            and not _describes_ids(columns[n], columns, roles)
-        ):
-            finder.event_names |= {str(value).strip().lower() for value in columns[n] if value not in (None, "")}
+        for n in [n for n in free if names_events(header[n])][:1] if unrated and not finder.events else ():
+            # A column that is just called "type" may give the kind of each item instead.
+            if header[n].strip().lower() != "type" or not _describes_ids(columns[n], columns, roles):
+                finder.event_names |= {str(value).strip().lower() for value in columns[n] if value not in (None, "")}
     finder.understand(header, roles)
     return roles
 

@@ -52,8 +52,21 @@ _USERS = (
     "user customer cust reviewer member client account visitor reader listener shopper buyer profile person rater "
     "viewer player subscriber student guest"
 )
-_COUNTS = ("plays", "playcount", "listens", "listencount", "count", "quantity", "qty", "units")
-_COUNTS += ("netquantity", "quantityordered", "orderquantity", "lineitemquantity", "itemquantity")
+_COUNTS = (
+    "plays",
+    "playcount",
+    "listens",
+    "listencount",
+    "count",
+    "quantity",
+    "qty",
+    "units",
+    "netquantity",
+    "quantityordered",
+    "orderquantity",
+    "lineitemquantity",
+    "itemquantity",
+)
 # Header names for each role. Where a file has several, the earlier set wins: movie_id over title.
 _NAMES = {
     "user": [*_id_names(_USERS, "uid"), {"u"}, *_id_names("critic taster session", "cookieid deviceid")],
