@@ -181,6 +181,8 @@ class Summing(Protocol):
 class Backend(Solver, Summing, Protocol):
     """A solver by SGD, with the further methods that models of ratings and switched precision need."""
 
+    in_host_memory: bool  # whether its rows are NumPy arrays of this process, which a model can use where they lie
+
     def take_over(self, state: State) -> None:
         """As `load`, but it may use the state up."""
 

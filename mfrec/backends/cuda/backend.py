@@ -17,6 +17,7 @@ from mfrec.runtime.cuda.device import allocating
 
 class CudaBackend:
     name = "cuda"
+    in_host_memory = False
 
     @allocating
     def __init__(self, job: Job) -> None:

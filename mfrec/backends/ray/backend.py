@@ -30,6 +30,8 @@ def _open_share(given: Assignment) -> Share:
 
 
 class RayBackend(RaySolver):
+    in_host_memory = False
+
     def __init__(self, job: Job) -> None:
         connect(config := job.config)
         most_shards = config.workers * SHARDS_PER_WORKER

@@ -55,13 +55,13 @@ class SgdLoop(Loop):
     def final_state(self) -> State:
         if self.best is None and self._final is None:
             self._final = on_host(self._checked(self.backend.hand_over()), self.backend.arrays)
-            if self.backend.name == "cpu":  # its blocks are of no more use, whereas a cluster still holds the factors
+            if self.backend.in_host_memory:  # its blocks are of no more use, whereas a cluster still holds the factors
                 self.backend.close()
                 self._make_room()
         return self._final or self.kept_state()
 
     def to_measure(self) -> Weights:
-        in_place = self._backend_scores and self.backend.name == "cpu"
+        in_place = self._backend_scores and self.backend.in_host_memory
         return as_they_lie(self.final_state(), self.fit()) if in_place else super().to_measure()
 
     def close(self) -> None:

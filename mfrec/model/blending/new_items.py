@@ -15,7 +15,8 @@ UNPROVEN = np.float32(0.5)
 
 
 class NewItems:
-    def __init__(self, factors: np.ndarray, mask: np.ndarray) -> None:
+    def __init__(self, factors: np.ndarray, mask: np.ndarray, item_columns: np.ndarray) -> None:
+        self._typical = np.median(item_columns[:, ~mask], 1)
         self._factors, self.mask, self._ones = factors, mask, np.ones(len(factors), np.float32)
         rated = factors[~mask]
         spectrum, self._rotation = np.linalg.eigh(rated.T @ rated)
@@ -24,6 +25,10 @@ class NewItems:
     def apart(self) -> list[np.ndarray]:
         """The factors with zeros for the new items, and with zeros for all others."""
         return [self._factors * mask[:, None] for mask in (~self.mask, self.mask)]
+
+    def offsets(self, item_weights: np.ndarray) -> np.ndarray:
+        """A blend may weigh popularity negatively, but that must not favour a new item over a typical one."""
+        return (item_weights @ self._typical).clip(max=0)
 
     def vectors(self, histories: Histories, blended: np.ndarray) -> np.ndarray:
         """Each user's lasting taste: (Q'Q + penalty)^-1 times the sum of their items' factors.

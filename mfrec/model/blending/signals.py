@@ -86,7 +86,9 @@ class Signals:
         bent = [DENSE + n * len(BENDS) + bend for n in used for bend in range(len(BENDS))]
         self.used_columns = np.r_[0, 1 + np.flatnonzero(self.tastes), VECTORS:DENSE, bent]  # the others are all zero
         self._local, self._plain = threading.local(), plain_weights(popularity.weight)[0]
-        self.new_items = None if counts.all() else NewItems(self._factors, counts == 0)
+        self.new_items = None if counts.all() else NewItems(self._factors, counts == 0, self.item_columns)
+        # What Terms.item_weights are multiplied with. Any new items have a last column that is 1 for them.
+        self.offset_columns = np.vstack([self.item_columns, *([self.new_items.mask] if self.new_items else [])])
 
     def _room(self) -> Room:
         if not hasattr(self._local, "room"):
@@ -99,9 +101,9 @@ class Signals:
 
     @functools.cached_property
     def item_table(self) -> np.ndarray:
-        """For one product with the terms of many users: the factors, any of new items apart, and the item columns."""
+        """For one product with the terms of many users: the factors, any of new items apart, and the offset columns."""
         factors = self.new_items.apart() if self.new_items else [self._factors]
-        return np.column_stack([*factors, self.item_columns.T])
+        return np.column_stack([*factors, self.offset_columns.T])
 
     def users(self, vectors: np.ndarray, events: Events) -> Users:
         """In a model with times, events that have none take place now, in their order."""
@@ -141,9 +143,11 @@ class Signals:
         found = SparseRows(np.zeros_like(starts), np.empty(most, np.int32), np.empty(most, np.float32))
         kernels.score(users.histories, self._tables, self._plan, _sparse_part(weights), self._room(), found)
         sparse = SparseRows(found.starts, found.indices[: found.starts[-1]], found.values[: found.starts[-1]])
-        vectors = self._vectors(users, weights)
-        new_vectors = self.new_items.vectors(users.histories, vectors) if self.new_items else None
-        return Terms(vectors, weights[:, VECTORS:DENSE], sparse, new_vectors)
+        vectors, item_weights = self._vectors(users, weights), weights[:, VECTORS:DENSE]
+        if not (new := self.new_items):
+            return Terms(vectors, item_weights, sparse)
+        item_weights = np.column_stack([item_weights, new.offsets(item_weights)])
+        return Terms(vectors, item_weights, sparse, new.vectors(users.histories, vectors))
 
     def _write_dense(self, users: Users, asked: SparseRows, columns: np.ndarray) -> None:
         alone = np.eye(VECTORS, dtype=np.float32)[:, None].repeat(len(users.vectors), 1)
@@ -184,6 +188,7 @@ class Signals:
         if self.new_items and (new := self.new_items.mask[asked.indices]).any():
             vectors = self.new_items.vectors(users.histories, self._vectors(users, weights[int(with_seen)]))
             terms[new, :VECTORS] = 0
+            terms[new, VECTORS] += self.new_items.offsets(weights[int(with_seen), :, VECTORS:DENSE])[row[new]]
             terms[new, 0] = np.einsum("nk,nk->n", vectors[row[new]], self._factors[asked.indices[new]])
         return terms
 

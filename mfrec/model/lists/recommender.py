@@ -176,7 +176,9 @@ class Recommender:
                 else [*zip((vector, new[0]), allowed.rated_and_new, strict=True)]
             )
             offsets = (
-                np.einsum("c,cn->n", item_weights, self.weights.signals.item_columns) if self._blend else offsets.copy()
+                np.einsum("c,cn->n", item_weights, self.weights.signals.offset_columns)
+                if self._blend
+                else offsets.copy()
             )
             np.add.at(offsets, added.indices, added.values)
         offsets = offsets if allowed.boosts is None else offsets + allowed.boosts

@@ -55,6 +55,7 @@ def plan_for(job: Job, shares: int = 1) -> Plan:
 
 class CpuBackend:
     name = "cpu"
+    in_host_memory = True
 
     def __init__(self, job: Job) -> None:
         self.job, self.arrays = job, Arrays(job.config.threads)
