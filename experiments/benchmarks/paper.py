@@ -34,7 +34,7 @@ def run(folder):
         shares = [f"{share:.0%}" for share in own.fp32_share]
         seeds = ", ".join(f"{rmse:.4f}" for rmse in own.rmse)
         rows.append(
-            [name, seeds, f"{own.rmse.median() - fp32:+.4f}", ", ".join(shares[: 1 if len({*shares}) == 1 else None])]
+            [name, seeds, f"{own.rmse.median() - fp32:+z.4f}", ", ".join(shares[: 1 if len({*shares}) == 1 else None])]
         )
     yield (
         "paper",
