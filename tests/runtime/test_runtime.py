@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from itertools import pairwise
+from unittest import mock
 
 import numba
 import pytest
@@ -99,14 +100,19 @@ def test_after_warm_a_first_run_compiles_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "mascot"])
-def test_the_second_process_compiles_just_what_the_run_needs(sample, precision):
+def test_the_second_process_compiles_just_what_the_run_needs(sample, precision, monkeypatch):
+    # Earlier tests may have compiled any kernel, so this one watches which are asked for.
+    for module in (engine, ahead):
+        monkeypatch.setattr(module, "error_kernel", mock.Mock(wraps=module.error_kernel))
     with mfrec.Trainer(sample[0], factors=16, precision=precision, holdout=0.1) as trainer:
         next(trainer)
-        variant, batching = ahead.first_kernel(trainer._loop.config)
-    kernels = engine.training_kernel(variant, batching), engine.error_kernel(variant.width, variant.storage)
+        variant, batching = ahead.first_kernel(config := trainer._loop.config)
+    scoring = engine.error_kernel.call_args
+    kernels = engine.training_kernel(variant, batching), engine.error_kernel(*scoring.args)
     before = [kernel.signatures for kernel in kernels]
-    ahead.compile_training(Variant(*json.loads(json.dumps(variant))), batching), ahead.compile_scoring(variant)
+    ahead.compile_training(Variant(*json.loads(json.dumps(variant))), batching), ahead.compile_scoring(config)
     assert all(before) and [kernel.signatures for kernel in kernels] == before
+    assert ahead.error_kernel.call_args == scoring
 
 
 @pytest.mark.skipif(cpu_count() == 1, reason="one core compiles alone")

@@ -49,7 +49,8 @@ def compile_training(variant: Variant, batching: bool) -> None:
     training_kernel(variant, batching)(*_one_rating(variant), step, (_NOTHING, _NOTHING))
 
 
-def compile_scoring(variant: Variant) -> None:
+def compile_scoring(config: Config) -> None:
+    variant = variant_of(config, clipped=False)  # unlike training, scoring has one kernel for all of a MIXED run
     error_kernel(variant.width, variant.storage)(*_one_rating(variant), Scale(0.0, 1.0, 0.0, 1.0))
 
 
@@ -74,7 +75,7 @@ def compiling_ahead(config: Config) -> Iterator[None]:
 
         def wait() -> None:
             """The helper began sooner, so it will also end sooner. It closes its output then, or if it fails."""
-            compile_scoring(variant)
+            compile_scoring(config)
             cast(IO[bytes], helper.stdout).read()
 
         try:
