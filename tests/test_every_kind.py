@@ -1,6 +1,7 @@
 """Every kind of model goes through its whole life. The kinds come from the product's own tables."""
 
 from dataclasses import fields
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -42,11 +43,7 @@ def nights():
     return [whole.loc[n] for n in range(3)]
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
-@pytest.mark.parametrize(
-    ("timed", "featured"),
-    [(False, False), (True, True), *(pytest.param(one, not one, marks=pytest.mark.slow) for one in (False, True))],
-)
+@pytest.mark.parametrize(("kind", "timed", "featured"), [*product(KINDS, (False, True), (False, True))], ids=str)
 def test_two_updates_and_every_use(cli, kind, timed, featured):
     parts = [night if timed else night.drop(columns="timestamp") for night in nights()]
     for n, part in enumerate(parts):
