@@ -64,6 +64,7 @@ class Race:
         self.ours = {
             label: Entry("mfrec", label, partial(fit_mfrec, task, settings, iter(range(ROUNDS + 1))))
             for label, settings in OURS.items()
+            if label != SAMPLING or task.loss == "squared"  # sampling has no other loss
         }
         self.theirs = [
             Entry(peer, f"{own.factors} factors, {own.epochs} epochs", partial(peer_search.fit, peer, task, own))
@@ -88,7 +89,7 @@ class Race:
         winner = self.quickest(self.racing if entry.entrant == "mfrec" else self.theirs)
         if winner and entry.error <= 1.003 * self.level and entry.seconds <= 1.5 * winner.seconds:
             return True
-        in_the_table = entry in (self.best_peer, self.ours[QUICK], self.ours[DEFAULT], self.ours[SAMPLING])
+        in_the_table = entry in (self.best_peer, *map(self.ours.get, (QUICK, DEFAULT, SAMPLING)))
         return len(entry.runs) < CURVE_ROUNDS and (in_the_table or entry.seconds * len(entry.runs) < CURVE_SECONDS)
 
     @property

@@ -3,7 +3,7 @@
 Methods, losses and optimizers list their own requirements. The remaining requirements are listed here.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from mfrec.config import BASELINE_PRECISIONS, NARROW, Config
@@ -41,8 +41,8 @@ def is_pointwise_sgd(config: Config) -> bool:
     return config.objective.pointwise and not config.step_rule.moments
 
 
-def could_take_fp16(config: Config) -> bool:
-    """Return whether this SGD run could switch to fp16, so that a message may suggest it."""
+def could_take_fp16(config: Config, conflict: Callable[[Config], object]) -> bool:
+    """Return whether this run could switch to fp16 without a conflict, so that a message may suggest it."""
     return config.precision not in NARROW and not conflict(replace(config, precision="fp16"))
 
 

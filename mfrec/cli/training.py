@@ -3,7 +3,8 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import mfrec
@@ -154,21 +155,17 @@ def _train_once(source: "Source", request: "Request", out: str | None) -> Result
     from mfrec.methods import method_of
     from mfrec.training.run import run
 
-    splits = []
-
     def save(model: "mfrec.Model") -> None:
         model.save(str(out))
         note(f"Saved the model to {out}.")
 
-    def progress(fit: "Fit") -> AbstractContextManager[Callable[[Result], None]]:
-        # A split by each user's last events needs users who have several.
-        splits.append(fit.parts.by if fit.parts.train.summary.counts[0].max() > 1 else None)
-        return showing_progress(fit, saves=bool(out))
-
+    progress = partial(showing_progress, saves=bool(out))
     with method_of(request.asked).compiling_ahead(request.asked), listening(note):
-        report = run(source, request, save if out else None, progress, test_by_default=True)
+        report, _, parts = run(source, request, save if out else None, progress, test_by_default=True)
     test = report["test"]
-    if splits == ["time"] and report.get("ndcg") is not None and 2 * test["cold"] > test["ratings"]:
+    # A split by each user's last events needs users who have several.
+    could_split_last = parts.by == "time" and parts.train.summary.counts[0].max() > 1
+    if could_split_last and report.get("ndcg") is not None and 2 * test["cold"] > test["ratings"]:
         note(
             f"{test['cold'] / test['ratings']:.0%} of the test pairs have a user or an item that came after training, "
             "and new users just get what is popular now. --split last measures the lists of known users."

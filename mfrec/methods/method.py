@@ -5,13 +5,12 @@ The trainer, the command line and the studies ask a Method what it needs, and ne
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from mfrec.backends.support import Needs, conflict, unmet
-from mfrec.config import NARROW, Config, Reading, Run
+from mfrec.config import Config, Reading, Run
 from mfrec.data.store import Store
 from mfrec.data.weighting import NEGATIVE_NEEDS_LISTS, uses_weights
 from mfrec.errors import InputError, Message, Setting, Text, warn
@@ -131,10 +130,6 @@ class Method:
 
     def tuning_space(self, asked: Config, default: Config) -> Space:
         raise NotImplementedError
-
-    def could_take_fp16(self, config: Config) -> bool:
-        """Return whether the run could change to fp16, so that a message may advise that."""
-        return config.precision not in NARROW and not self.conflict(replace(config, precision="fp16"))
 
 
 def size_space(asked: Config, default: Config, epochs: range) -> Space:

@@ -1,4 +1,4 @@
-"""This module interprets the models and checkpoints of earlier releases. No other asks for their version."""
+"""This module interprets the models and checkpoints of earlier releases. io/prepared.py does so for its folders."""
 
 import contextlib
 from collections.abc import Mapping
@@ -97,38 +97,37 @@ def as_checkpointed(train: Store, unclipped: Store, fingerprint: str | None) -> 
     return next((found for found in (unclipped, clip_outliers(unclipped)) if found.fingerprint == fingerprint), train)
 
 
-class Preparation(NamedTuple):
-    """A Preparation merges repeats and holds ratings out. A resumed run must do both as it did when it began.
+class EarlierPreparation(NamedTuple):
+    """This merges repeats and holds ratings out as an earlier release did, so that a run which began there can resume.
 
     Before version 5, repeats were merged ahead of the split also for lists, and a split knew nothing of baskets or
     positions. Before version 4, a repeated pair kept its last row and not its newest.
     """
 
-    began: int = CHECKPOINT_VERSION  # the version of the run's first checkpoint
+    began: int  # the version of the run's first checkpoint
 
     @classmethod
-    def of(cls, facts: Facts) -> "Preparation":
-        """Return the preparation that a checkpoint's facts call for.
+    def of(cls, facts: Facts) -> "EarlierPreparation | None":
+        """Return what a checkpoint's facts call for, or None if its ratings were prepared as they are now.
 
-        Missing or damaged facts give the current one. Loading the checkpoint reports the damage.
+        Missing or damaged facts give None too. Loading the checkpoint reports the damage.
         """
         with contextlib.suppress(TypeError, ValueError):
-            if facts:
-                return cls(int(facts.get("began", 3 if facts.get("ratings") is None else 4)))
-        return cls()
+            if facts and (began := int(facts.get("began", 3 if facts.get("ratings") is None else 4))) < 5:
+                return cls(began)
+        return None
 
     def merge(self, events: RawEvents, need: Need) -> Store:
         events = events._replace(times_of=None) if self.began < 4 else events
         ratings = for_goal(events, need)
-        if self.began >= 5:
-            return ratings
         if ratings.has_repeats:
             kept = raw_events(ratings)
             ratings = merge_repeats(kept._replace(times_of=None) if self.began < 4 else kept, Reading())
         return ratings.with_schema(ratings.schema._replace(repeats=Repeats.CHOSEN))
 
-    def split(self, ratings: Store, share: float, seed: int, by: str, run: Run) -> tuple[Store, Store]:
-        if self.began >= 5 or by != "last":
+    @staticmethod
+    def split(run: Run, ratings: Store, share: float, seed: int, by: str) -> tuple[Store, Store]:
+        if by != "last":
             return ratings.split(share, seed, by)
         if not run.split:
             return ratings.split(share, seed, "time")

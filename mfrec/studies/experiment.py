@@ -12,14 +12,14 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mfrec.config import MEASURE_SETTINGS, Config, PolicyName, Run
+from mfrec.config import FEATURE_SETTINGS, MEASURE_SETTINGS, Config, PolicyName, Run
 from mfrec.data.coo import in_memory
 from mfrec.data.synthetic import synthesize
 from mfrec.errors import InputError, MfrecError, warn
@@ -37,7 +37,6 @@ from mfrec.studies.differences import save_estimates
 from mfrec.studies.folds import folds_of
 from mfrec.studies.plan import DataSet, ExperimentPlan, read_plan
 from mfrec.studies.tables import provenance
-from mfrec.training.fit import Fit
 from mfrec.training.goal import goal_for
 from mfrec.training.run import run_to_end
 from mfrec.training.trainer import Callback, check_callback
@@ -125,7 +124,11 @@ def _traits(policy: object) -> Iterator[object]:
 
 
 def _identity(data_hash: str, settings: dict[str, object]) -> str:
-    """Name a run by its data and its settings, so that a renamed variant keeps its runs, and an edited one does not."""
+    """Name a run by its data and its settings, so that a renamed variant keeps its runs, and an edited one does not.
+
+    The hash of the data covers the files of features. Their paths vary with the working folder, so they do not count.
+    """
+    settings = settings | {name: True for name in FEATURE_SETTINGS[:2] if settings.get(name)}
     given: list[object] = [*sorted((key, value) for key, value in settings.items() if value is not None)]
     given += _traits(precision.policy) if isinstance(precision := settings["precision"], PolicyName) else ()
     with np.printoptions(threshold=sys.maxsize):
@@ -133,17 +136,11 @@ def _identity(data_hash: str, settings: dict[str, object]) -> str:
 
 
 def _run(train: Ratings, test: Ratings, settings: dict[str, object], tell: Callback, by_user: Path) -> Result:
-    fits = []
-
-    def progress(fit: Fit) -> AbstractContextManager[Any]:
-        fits.append(fit)
-        return nullcontext(tell)
-
     try:
-        report = run_to_end(train, settings | {"test": test}, progress)
+        report, estimates, _ = run_to_end(train, settings | {"test": test}, lambda _: nullcontext(tell))
     except (MfrecError, MemoryError) as error:
         return {"status": "failed", "error": str(error) or "Out of memory.", "config": settings, **provenance(None)}
-    save_estimates(fits[0].estimates, by_user)
+    save_estimates(estimates, by_user)
     return {"status": "done", "error": None, **report, **provenance(report["backend"])}
 
 

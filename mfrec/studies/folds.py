@@ -64,7 +64,7 @@ def fold_reports(ratings: Coo, folds: int, request: Request) -> Iterator[Result]
     """Train on each fold, and yield its report. The ratings and the request come from `open_for_folds`."""
     common = request.settings | {"holdout": None, "split": request.run.split or "random"}
     for train, test in folds_of(ratings, folds, request.run, request.asked.seed):
-        yield run_to_end(Ratings(train), common | {"test": Ratings(test)})
+        yield run_to_end(Ratings(train), common | {"test": Ratings(test)}).report
 
 
 def summarize(reports: list[Result]) -> Result:

@@ -11,6 +11,7 @@ from mfrec.config import DEFAULT_HOLDOUT, Config, Reading, Run, Study, sort_sett
 from mfrec.data.coo import Coo, in_memory
 from mfrec.data.ids import first_true
 from mfrec.errors import InputError, Message, warn
+from mfrec.io.doubts import check_no_code
 from mfrec.io.ratings import need_to_train, open_store
 from mfrec.io.writers import write_tables
 from mfrec.methods import method_of
@@ -56,6 +57,7 @@ def write_splits(ratings: Paths, folder: str, settings: Mapping[str, object]) ->
         check_not_input(target, as_list(ratings))
         check_replaceable(target, TABLE)
     coo = in_memory(open_store(ratings, reading, need_to_train(settings), extras=True))
+    check_no_code(coo)
     for ids in coo.ids:
         if (row := first_true(pc.match_substring_regex(ids.names, r"[\r\x00]"))) is not None:
             raise InputError(

@@ -205,6 +205,6 @@ class Tuner:
             return {}
         winner = {name: value for name, value in winner.items() if name != "weights"}
         common = self.common | {"test": Ratings(self._test), "split": self.run.split}
-        tuned, default = (run_to_end(Ratings(self.store), common | settings) for settings in (winner, {}))
+        tuned, default = (run_to_end(Ratings(self.store), common | settings).report for settings in (winner, {}))
         found = {self.metric: tuned[self.metric], f"default_{self.metric}": default[self.metric]}
         return found | ({"baselines": tuned["baselines"]} if tuned["baselines"] else {})

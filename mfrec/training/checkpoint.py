@@ -18,7 +18,7 @@ from mfrec.runtime.tensorfile import Facts, FileFormat, expect, facts_of
 from mfrec.runtime.tiled import is_finite
 from mfrec.storage.migrations import (
     CHECKPOINT_VERSION,
-    Preparation,
+    EarlierPreparation,
     comparable,
     policy_facts,
     stored_config,
@@ -60,13 +60,13 @@ class Checkpoint(NamedTuple):
     states: dict[str, State]  # "last", and with early stopping "best"
     chain: dict[str, np.ndarray]  # the arrays of `Loop.memory`, such as the Markov chain of Gibbs sampling
     ratings: str | None  # the fingerprint of the ratings before any were held out, if that is known
-    preparation: Preparation
+    earlier: EarlierPreparation | None
 
     @classmethod
     def of(cls, loop: Loop, asked: Config, data: dict[str, str], parts: Split) -> "Checkpoint":
         states = {"last": loop.copy_state()} | ({"best": on_host(loop.best, loop.backend.arrays)} if loop.best else {})
         memories = loop.schedule.stored(), states, loop.memory()
-        return cls(asked, loop.config, data, loop.history, *memories, parts.source, parts.preparation)
+        return cls(asked, loop.config, data, loop.history, *memories, parts.source, parts.earlier)
 
     def save(self, path: PathLike) -> None:
         tensors = {f"policy.{name}": array for name, array in self.policy.items()}
@@ -77,7 +77,7 @@ class Checkpoint(NamedTuple):
                 tensors |= table_tensors(rows.factors, f"{name}.{side}.factors")
         settings = {"asked": self.asked.to_dict(), "config": self.config.to_dict()} | policy_facts(self.config)
         facts = settings | {"data": self.data, "history": self.history, "ratings": self.ratings}
-        facts |= self.preparation._asdict()
+        facts["began"] = self.earlier.began if self.earlier else CHECKPOINT_VERSION
         CHECKPOINT.write(path, tensors, facts, self._parse)
 
     @classmethod
@@ -96,7 +96,7 @@ class Checkpoint(NamedTuple):
         )
         asked, config = stored_config(facts["asked"], facts), trained_config(facts["config"], facts)
         config = method_of(config).resolved(config)
-        source = facts.get("ratings"), Preparation.of(facts)
+        source = facts.get("ratings"), EarlierPreparation.of(facts)
         return cls(asked, config, facts["data"], facts["history"], policy, states, chain, *source)
 
     def restore(self, path: PathLike, loop: Loop) -> None:

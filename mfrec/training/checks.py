@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields, replace
 
 from mfrec.backends.base import bytes_per_factor, padded
+from mfrec.backends.support import could_take_fp16
 from mfrec.blend.blend import table_bytes
 from mfrec.config import FEATURE_SETTINGS, ONLY_WITH, Config, PolicyName
 from mfrec.data.store import Store
@@ -100,7 +101,7 @@ def check_fits(store: Store, config: Config) -> None:
     size = estimate(ratings, rows, config, items)
     if size <= BASE_BYTES + ALWAYS_THERE or size <= (limit := memory_limit()):
         return
-    halves, narrower = method.could_take_fp16(config), range(padded(config.factors) - 16, 0, -16)
+    halves, narrower = could_take_fp16(config, method.conflict), range(padded(config.factors) - 16, 0, -16)
     fitting = [k for k in narrower if estimate(ratings, rows, replace(config, factors=k), items) <= limit]
     fp16, remedies = Setting("precision", "fp16"), list[object](Setting("factors", k) for k in fitting[:1])
     if halves and estimate(ratings, rows, replace(config, precision="fp16"), items) <= limit:

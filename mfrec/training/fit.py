@@ -45,7 +45,6 @@ class Fit:
         self.parts, self.request, self.clock, self.method = parts, request, clock, method_of(request.asked)
         run, train = request.run, parts.train
         self.ranks = run.metric(request.asked) == "ndcg"  # whether it is judged by its lists
-        self.estimates: Estimates = {}  # of the test figures, once the model has been evaluated
         with clock.phase("prepare"), using_threads(request.threads):
             self._features = features_for(train, run, request.reading.encoding)
             per_worker = max(1, request.threads // (request.asked.resolved().workers or 1))

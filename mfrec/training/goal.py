@@ -8,15 +8,14 @@ from mfrec.data.outliers import clip_outliers
 from mfrec.data.store import Store, Summary
 from mfrec.errors import InputError, Message, Text, warn
 from mfrec.io.doubts import check_no_code, check_no_unread_events
-from mfrec.io.merging import RawEvents
+from mfrec.io.merging import RawEvents, for_goal
 from mfrec.io.ratings import Source, need_for, need_to_train, read_events
-from mfrec.io.roles import ColumnFinder
+from mfrec.io.roles import ColumnFinder, Need
 from mfrec.methods import check_runnable, method_of
 from mfrec.runtime import outputs
 from mfrec.runtime.files import check_writable
 from mfrec.runtime.host import cpu_count
 from mfrec.runtime.yamlfile import over_config
-from mfrec.storage.migrations import Preparation
 from mfrec.training.checks import warn_of_idle_settings
 
 COUNT_SKEW = 6  # values look like counts if (highest - lowest) is at least this many times (mean - lowest)
@@ -81,16 +80,18 @@ def choose_goal(events: RawEvents, request: Request) -> Request:
     return request
 
 
-def ratings_for_goal(events: RawEvents, request: Request, preparation: Preparation) -> Store:
+def ratings_for_goal(
+    events: RawEvents, request: Request, merge: Callable[[RawEvents, Need], Store] = for_goal
+) -> Store:
     """Return the store to train on. Repeated pairs are merged for ratings, and kept for lists."""
-    ratings = preparation.merge(events, need_for(request.asked.loss))
+    ratings = merge(events, need_for(request.asked.loss))
     return method_of(request.asked).checked(ratings, request.asked, request.reading)
 
 
 def open_to_train(source: Source, request: Request) -> tuple[Store, Request]:
     """Read, choose the goal and merge repeats in one call, for a study that then makes its own splits."""
     request = choose_goal(events := read(source, request), request)
-    return ratings_for_goal(events, request, Preparation()), request
+    return ratings_for_goal(events, request), request
 
 
 def _by_setting(goal: str) -> Text:

@@ -3,27 +3,33 @@
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from mfrec.api.model import Model, derived, weights_of
 from mfrec.io.ratings import Ratings, Source
 from mfrec.methods.loop import Record
 from mfrec.model.evaluation.evaluator import Evaluator
-from mfrec.model.evaluation.metrics import Metrics, baselines_of, warn_if_worse_than_mean, with_baselines
+from mfrec.model.evaluation.metrics import Estimates, Metrics, baselines_of, warn_if_worse_than_mean, with_baselines
 from mfrec.runtime.clock import Clock
 from mfrec.runtime.host import check_memory, peak_memory, restart_peak, using_threads
 from mfrec.runtime.interrupts import interruptible
 from mfrec.runtime.progress import announce
 from mfrec.training.fit import Fit
 from mfrec.training.goal import Request, choose_goal, read
-from mfrec.training.split import split
+from mfrec.training.split import Split, split
 
 Report = dict[str, Any]  # the object that `mfrec train --json` prints
 # Given a run that is about to train, this opens a display, and gives the function that shows each epoch's record.
-Progress = Callable[[Fit], AbstractContextManager[Callable[[Record], None]]]
+Progress = Callable[[Fit], AbstractContextManager[Callable[[Record], object]]]
 
 
-def _silent(_: Fit) -> AbstractContextManager[Callable[[Record], None]]:
+class Findings(NamedTuple):
+    report: Report
+    estimates: Estimates  # each test user's part in the report's figures, by which runs are compared
+    parts: Split
+
+
+def _silent(_: Fit) -> AbstractContextManager[Callable[[Record], object]]:
     return nullcontext(lambda _: None)
 
 
@@ -34,7 +40,7 @@ def run(
     save: Callable[[Model], None] | None = None,
     progress: Progress = _silent,
     test_by_default: bool = False,
-) -> Report:
+) -> Findings:
     """Read, choose the goal, split, fit, evaluate, refit on the holdout, and save."""
     clock = Clock()
     with clock.phase("read"):
@@ -48,11 +54,11 @@ def run(
                 fit.save_checkpoint()
                 show(record)
         if parts.test_is_set_aside:  # the report must come first, while the model has not learnt the test ratings
-            report = evaluate(fit, fit.model_to_evaluate())
+            findings = evaluate(fit, fit.model_to_evaluate())
             if save:
                 save(fit.final_model())
-            seconds = report["seconds"] | {"total": clock.seconds()["total"]}
-            return report | {"seconds": seconds, "peak_bytes": peak_memory()}
+            seconds = findings.report["seconds"] | {"total": clock.seconds()["total"]}
+            return findings._replace(report=findings.report | {"seconds": seconds, "peak_bytes": peak_memory()})
         model = fit.final_model()
         if save:
             save(model)
@@ -67,8 +73,8 @@ def in_host_memory(model: Model) -> Model:
     return derived(model, weights.gathered(), model.history)
 
 
-def evaluate(fit: Fit, model: Model) -> Report:
-    """Return the run's report: the model's metrics on the test ratings, with the timings, settings and history."""
+def evaluate(fit: Fit, model: Model) -> Findings:
+    """Measure the model on the test ratings. The report also has the run's timings, settings and history."""
     loop, test = fit.loop, fit.parts.held.get("test")
     weights = weights_of(in_host_memory(model) if fit.ranks else model)
     if fit.ranks and test is not None:
@@ -77,10 +83,9 @@ def evaluate(fit: Fit, model: Model) -> Report:
         evaluator = Evaluator(weights, loop.config, loop.backend.name)
         metrics = Metrics() if test is None else evaluator.measure(test, fit.request.run)
         metrics = with_baselines(metrics, fit.baselines) if fit.baselines else metrics
-    fit.estimates = evaluator.estimates
     warn_if_worse_than_mean(metrics)
     training = sum(record["seconds"] for record in loop.history)
-    return {
+    report = {
         **metrics.to_dict(),
         "baselines": baselines_of(metrics) | (metrics.baselines or {}) or None,
         "data": fit.parts.unclipped.describe(),
@@ -94,9 +99,10 @@ def evaluate(fit: Fit, model: Model) -> Report:
         "config": fit.config.to_dict(),
         "history": copy.deepcopy(loop.history),
     }
+    return Findings(report, evaluator.estimates, fit.parts)
 
 
-def run_to_end(ratings: Ratings, settings: dict[str, Any], progress: Progress = _silent) -> Report:
+def run_to_end(ratings: Ratings, settings: dict[str, Any], progress: Progress = _silent) -> Findings:
     """Carry out one of a study's runs. It does not warn of idle settings, since the study has done so."""
-    has_own_peak, report = restart_peak(), run(ratings, Request.of(settings), None, progress)
-    return report if has_own_peak else report | {"peak_bytes": None}
+    has_own_peak, findings = restart_peak(), run(ratings, Request.of(settings), None, progress)
+    return findings if has_own_peak else findings._replace(report=findings.report | {"peak_bytes": None})

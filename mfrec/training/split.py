@@ -10,14 +10,14 @@ from mfrec.data.outliers import clip_outliers, should_clip
 from mfrec.data.store import Store
 from mfrec.errors import InputError, Message
 from mfrec.io.doubts import KnownValues, check_no_code
-from mfrec.io.merging import RawEvents
+from mfrec.io.merging import RawEvents, for_goal
 from mfrec.io.ratings import open_held_out
 from mfrec.methods import method_of
 from mfrec.model.evaluation.leaks import overlap_with
 from mfrec.runtime.clock import Clock
 from mfrec.runtime.host import using_threads
 from mfrec.runtime.tensorfile import facts_of
-from mfrec.storage.migrations import Preparation
+from mfrec.storage.migrations import EarlierPreparation
 from mfrec.training.goal import Request, ratings_for_goal
 
 PATIENCE_SHARE = 0.05  # of the training ratings, for patience without a validation file
@@ -34,7 +34,7 @@ class Split(NamedTuple):
     whole_on_disk: Store | None
     by: str  # how ratings were held out
     source: str | None  # for a checkpoint: the fingerprint of the ratings before any were held out
-    preparation: Preparation
+    earlier: EarlierPreparation | None  # for a run that began with an earlier release
 
 
 def _check_not_learnt(train: Store, test: Coo) -> None:
@@ -72,21 +72,25 @@ def split(events: RawEvents, request: Request, clock: Clock, test_by_default: bo
     tenth afterwards.
     """
     asked, run, set_aside = request.asked, request.run, list[Store]()
-    preparation = Preparation.of(facts_of(run.checkpoint) if run.resume else {})
+    earlier = EarlierPreparation.of(facts_of(run.checkpoint)) if run.resume else None
+
+    def hold_out(ratings: Store, share: float, seed: int) -> tuple[Store, Store]:
+        return earlier.split(run, ratings, share, seed, by) if earlier else ratings.split(share, seed, by)
+
     with clock.phase("read"):
-        train = whole = ratings_for_goal(events, request, preparation)
+        train = whole = ratings_for_goal(events, request, earlier.merge if earlier else for_goal)
         held = read_held_out(train, request)
     with clock.phase("prepare"), using_threads(request.threads):
         source, by = whole.fingerprint if run.checkpoint else None, method_of(asked).split_for(whole, run)
         if test_is_set_aside := test_by_default and run.test is None and run.holdout is None:
-            train, held["test"] = preparation.split(whole, DEFAULT_HOLDOUT, asked.seed, by, run)
+            train, held["test"] = hold_out(whole, DEFAULT_HOLDOUT, asked.seed)
             set_aside.append(held["test"])
         elif run.holdout:
-            train, held["test"] = preparation.split(whole, run.holdout, asked.seed, by, run)
+            train, held["test"] = hold_out(whole, run.holdout, asked.seed)
             whole = train
         if asked.patience and run.validation is None:
-            train, held["validation"] = preparation.split(train, PATIENCE_SHARE, asked.seed + 1, by, run)
+            train, held["validation"] = hold_out(train, PATIENCE_SHARE, asked.seed + 1)
             set_aside.append(held["validation"])
         clipped = clip_outliers(train) if should_clip(train, asked) else train
     on_disk = whole if whole.on_disk else None
-    return Split(clipped, train, held, set_aside, test_is_set_aside, on_disk, by, source, preparation)
+    return Split(clipped, train, held, set_aside, test_is_set_aside, on_disk, by, source, earlier)

@@ -133,7 +133,7 @@ class Trainer:
     @interruptible
     def report(self) -> dict[str, Any]:
         """The object that `mfrec train --json` prints, for the model as it stands."""
-        return evaluate(self._fit, self._current_model())
+        return evaluate(self._fit, self._current_model()).report
 
 
 @showing(Config, Reading, Run)

@@ -13,7 +13,7 @@ import mfrec
 from mfrec.runtime import layout, tiled
 from mfrec.runtime.scratch import is_on_disk
 from mfrec.training.goal import Request
-from mfrec.training.run import run
+from mfrec.training.run import Findings, run
 from tests.backends.harness import on
 from tests.helpers import ONE_CLUSTER, PAPER, same_factors
 
@@ -162,7 +162,7 @@ def test_the_driver_completes_a_model_without_holding_its_factors(cli, largest_f
     settings = {"backend": "ray", "threads": 1, "factors": 33, "epochs": 2, "loss": loss}
     # Measuring lists does need the factors in one place, so that stage is left out.
     saved = []
-    with mock.patch("mfrec.training.run.evaluate", return_value={"seconds": {}}):
+    with mock.patch("mfrec.training.run.evaluate", return_value=Findings({"seconds": {}}, {}, None)):
         run("r.csv", Request.of(settings), saved.append, test_by_default=True)
     (model,) = saved
     assert model.describe()["ratings"] == 6000 and largest_fetch() <= 5000 and is_on_disk(model.user_factors)

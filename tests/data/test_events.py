@@ -1,6 +1,7 @@
 """Reading events: files without ratings, weights, event names, and repeats."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -146,6 +147,14 @@ def test_split_writes_what_train_would_hold_out(cli, timed, by):
     for name, part in zip(("train", "test"), mfrec.read_ratings(timed).split(0.2, seed=3, by=by), strict=True):
         assert rows(mfrec.read_ratings(f"s/{name}.csv")) == rows(part)
     assert "would change the input" in cli("split", "s/train.csv", "--out=s", status=2).err
+
+
+def test_split_asks_about_a_code_for_unrated_as_train_does(cli, write):
+    path = write("".join(f"u{n % 9},i{n % 7},{n % 5 + 1}\n" for n in range(60)) + "u9,i1,99\n")
+    assert "--missing 99" in cli("split", path, "--out=s", status=2).err and not Path("s").exists()
+    for missing, kept in (("99", 60), ("none", 61)):
+        sizes = cli("split", path, "--out=s", "--missing", missing, "--json").json
+        assert sizes["train"] + sizes["test"] == kept
 
 
 @pytest.mark.parametrize(("flags", "window"), [([], 225), (["--holdout=0.1"], 90)])

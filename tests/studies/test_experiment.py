@@ -57,6 +57,17 @@ def test_every_run_has_a_row_that_says_how_to_repeat_it(run):
     assert all(source.startswith("data:") for source in images)
 
 
+def test_runs_with_features_are_kept_from_any_folder_until_the_features_change(run, cli, write):
+    plan = "data: [{ratings: r.csv, name: r, item_features: items.csv}]\nsettings: {factors: 4, epochs: 1}"
+
+    def kept(kinds, file):
+        write("item,kind\n" + "".join(f"{item},{kinds[item % 2]}\n" for item in range(1, 200)), "items.csv")
+        write(plan, "e.yaml")
+        return "kept from before" in cli("experiment", file, "--out", "out").err
+
+    assert [kept("ab", "e.yaml"), kept("ab", Path("e.yaml").resolve()), kept("ac", "e.yaml")] == [False, True, False]
+
+
 def test_a_stopped_experiment_goes_on_but_new_data_or_settings_run_anew(run, monkeypatch, cli):
     calls, real = [], experiment.run_to_end
 
@@ -156,7 +167,7 @@ def test_the_report_of_a_run_that_lost_its_test_ratings_on_resuming(cli, write):
 def test_seeds_that_disagree_are_each_shown(small, tmp_path):
     def run(seed, threshold):
         settings = PAPER | {"precision": "switch", "factors": 16, "epochs": 6, "first_check": 0, "interval": 1}
-        report = run_to_end(small, settings | {"seed": seed, "threshold": threshold, "holdout": 0.1})
+        report = run_to_end(small, settings | {"seed": seed, "threshold": threshold, "holdout": 0.1}).report
         return report | {"dataset": "d", "variant": "v", "seed": seed, "status": "done"} | provenance("cpu")
 
     runs = [run(0, 1e9), run(1, 1e9), run(2, 0)]

@@ -19,7 +19,10 @@ def file(cli):
 
 
 def test_each_rating_is_tested_once_and_never_trained_on_then(small, monkeypatch):
-    monkeypatch.setattr(folds, "run_to_end", lambda train, settings: (triplets(train), triplets(settings["test"])))
+    def parts(train, settings):
+        return SimpleNamespace(report=(triplets(train), triplets(settings["test"])))
+
+    monkeypatch.setattr(folds, "run_to_end", parts)
     pairs = list(folds.fold_reports(small._store, 7, Request.of({})))
     assert sorted(row for _, test in pairs for row in test) == sorted(triplets(small))
     assert all(sorted(train + test) == sorted(triplets(small)) for train, test in pairs)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from mfrec.backends.base import bytes_per_factor, padded
-from mfrec.backends.support import could_take_fp16
+from mfrec.backends.support import conflict, could_take_fp16
 from mfrec.config import Config
 from mfrec.errors import Message, Unavailable
 from mfrec.runtime.host import size_text
@@ -50,6 +50,6 @@ def plan_memory(config: Config, rows: int, count: int, weighted: bool, free: int
         piece = max(count, 1)
     else:
         piece = min(STREAMED_PIECE, max(room // (2 * working), min(count, SMALLEST_PIECE)))
-    or_fp16 = Message(", or {precision:fp16}") if could_take_fp16(config) else ""
+    or_fp16 = Message(", or {precision:fp16}") if could_take_fp16(config, conflict) else ""
     check_room(fixed + piece * working, free, Message("Try fewer {factors}{}.", or_fp16))
     return Budget(piece, (room - piece * working) // rating)
