@@ -11,13 +11,30 @@ from typing import TypeAlias
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.compiler import CompilerBase, DefaultPassBuilder
+from numba.core.compiler_machinery import PassManager
 from numba.core.dispatcher import Dispatcher
+from numba.core.untyped_passes import DeadBranchPrune, RewriteSemanticConstants, WithLifting
 
 from mfrec.runtime.kernel_cache import KernelCache
 
 Kernel: TypeAlias = Dispatcher  # a function that Numba compiles, for each set of argument types that it meets
 # Kernels allocate nothing, so reference counting (_nrt) is off. fastmath would delete tests for NaN.
 _OPTIONS = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
+
+
+class _PruningFirst(CompilerBase):
+    """This is Numba's pipeline, but it drops the branches that a variant never takes before it inlines closures.
+
+    Numba would first paste a closure into each of those branches, which takes most of the time to compile a kernel.
+    """
+
+    def define_pipelines(self) -> list[PassManager]:
+        passes = DefaultPassBuilder.define_nopython_pipeline(self.state)
+        passes.add_pass_after(DeadBranchPrune, WithLifting)
+        passes.add_pass_after(RewriteSemanticConstants, WithLifting)
+        passes.finalize()
+        return [passes]
 
 
 def awaits_caching(function: Kernel) -> bool:
@@ -49,7 +66,7 @@ def before_compiling(function: Kernel, action: Callable[[], None]) -> Iterator[N
 def kernel(function: Callable[..., object], variant: tuple[object, ...] = ()) -> Kernel:
     """Compile on first call, and cache on disk. `variant` tells apart the kernels that are made from one closure."""
     function.__qualname__ = "_".join([function.__name__, *map(str, variant)])
-    compiled = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
+    compiled = numba.njit(no_cfunc_wrapper=True, pipeline_class=_PruningFirst, **_OPTIONS)(function)
     compiled._cache = KernelCache(function)
     return compiled
 
