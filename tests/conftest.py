@@ -37,10 +37,14 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked as slow, as CI does")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="it is slow; give --slow"))
+        # A file's tests share fixtures and kernels. In two processes, both would make them at the same time.
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
     # The test of several nodes shuts down the Ray cluster that the others share, so it comes after them.
     items.sort(key=lambda item: item.path.name == "test_ray_nodes.py")
 

@@ -99,7 +99,6 @@ def test_blas_gets_its_threads_back_when_the_last_of_several_runs_ends():
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_four_first_runs_at_once(write, tmp_path):
     command = [*MFREC, "train", write("a x 1\nb x 2\n"), "--holdout=0", "--factors=4"]
     env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
