@@ -84,15 +84,16 @@ def live(cli, kind, timed, featured, nights):
 
     catalogue = set(whole.item) | (set(items.item) if featured else set())
     assert (set(model.user_ids), set(model.item_ids)) == (set(whole.user), catalogue)
+    pairs = list(zip(whole.user.tolist(), whole.item.tolist(), strict=True))
     for user, listed in zip(model.user_ids, model.recommend(model.user_ids, 99), strict=True):
-        assert set(dict(listed)) == catalogue - set(whole.item[whole.user == user])
+        assert set(dict(listed)) == catalogue - {i for u, i in pairs if u == user}
         assert dict(model.recommend(user, 99)) == pytest.approx(dict(listed), abs=1e-4)
     newest = model.item_ids[-1]
     assert set(dict(model.similar(newest, 99))) == catalogue - {newest}
 
     model.export("vectors.parquet", "parquet"), model.export("libmf", "libmf")
-    vectors = pd.read_parquet("vectors.parquet").set_index(["kind", "id"]).vector
-    scores = np.array([vectors["user", u] @ vectors["item", i] for u, i in zip(whole.user, whole.item, strict=True)])
+    vectors = pd.read_parquet("vectors.parquet").set_index(["kind", "id"]).vector.to_dict()
+    scores = np.array([vectors["user", u] @ vectors["item", i] for u, i in pairs])
     loss, predictions = LOSSES[model.config["loss"]], without_blend(model).predict(whole.user, whole.item)
     expected = 1 / (1 + np.exp(-scores)) if loss.log_odds else scores.clip(1, 5) if loss.predicts_ratings else scores
     np.testing.assert_allclose(predictions, expected, atol=1e-4)

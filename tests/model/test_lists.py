@@ -8,15 +8,16 @@ from hypothesis import strategies as st
 import mfrec
 from mfrec.config import Ranking
 from mfrec.model.lists import topn
-from tests.helpers import handmade, ratings_of
+from tests.helpers import SHOP, handmade, ratings_of
 
 
 def ids(recommendations):
     return [item for item, _ in recommendations]
 
 
+@pytest.mark.parametrize("longest_inserted", [99, 0], ids=["inserted", "sorted"])
 @given(st.integers(1, 200), st.integers(1, 30), st.integers(0, 99))
-def test_lists_equal_brute_force(items, top, seed):
+def test_lists_equal_brute_force(longest_inserted, items, top, seed):
     random = np.random.default_rng(seed)
     # Small whole numbers are exact in float32, and give many ties.
     p, q, user_biases, item_biases = (random.integers(-3, 4, shape) for shape in [(9, 3), (items, 3), 9, items])
@@ -27,12 +28,23 @@ def test_lists_equal_brute_force(items, top, seed):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(topn, "ITEM_TILE", 70)
         patch.setattr(topn, "TILE", 150)
+        patch.setattr(topn, "LONGEST_INSERTED", longest_inserted)
         lists = model.recommend(model.user_ids, top, candidates=model.item_ids[allowed], exclude=model.item_ids[barred])
     for user, scores in enumerate(2 + p @ q.T + user_biases[:, None] + item_biases):
         order = [
             item for item in np.argsort(-scores, kind="stable") if allowed[item] and not barred[item] | seen[user, item]
         ]
         assert lists[user] == [(f"i{item}", scores[item]) for item in order[:top]]
+
+
+@pytest.mark.parametrize("options", [{}, {"include_seen": True}, {"per_category": 3}], ids=str)
+def test_sorted_lists_of_a_blend_equal_inserted_ones(shop, monkeypatch, options):
+    def lists():
+        return shop.recommend([*shop.user_ids[:200], "nobody"], 150, catalogue=SHOP / "catalogue.csv", **options)
+
+    inserted = lists()
+    monkeypatch.setattr(topn, "LONGEST_INSERTED", 0)
+    assert lists() == inserted and all(inserted)
 
 
 def test_lists_are_not_padded():

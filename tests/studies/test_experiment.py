@@ -57,17 +57,6 @@ def test_every_run_has_a_row_that_says_how_to_repeat_it(run):
     assert all(source.startswith("data:") for source in images)
 
 
-def test_runs_with_features_are_kept_from_any_folder_until_the_features_change(run, cli, write):
-    plan = "data: [{ratings: r.csv, name: r, item_features: items.csv}]\nsettings: {factors: 4, epochs: 1}"
-
-    def kept(kinds, file):
-        write("item,kind\n" + "".join(f"{item},{kinds[item % 2]}\n" for item in range(1, 200)), "items.csv")
-        write(plan, "e.yaml")
-        return "kept from before" in cli("experiment", file, "--out", "out").err
-
-    assert [kept("ab", "e.yaml"), kept("ab", Path("e.yaml").resolve()), kept("ac", "e.yaml")] == [False, True, False]
-
-
 def test_a_stopped_experiment_goes_on_but_new_data_or_settings_run_anew(run, monkeypatch, cli):
     calls, real = [], experiment.run_to_end
 

@@ -190,9 +190,10 @@ def test_an_experiment_runs_again_once_its_features_change(ratings, cli, write):
     plan = write(
         "data: [{ratings: train.csv, test: test.csv, item_features: items.csv}]\nvariants: {a: {epochs: 5}}\nseeds: [0]"
     )
-    for table in (ITEMS, ITEMS, ITEMS[["item", "year"]]):
+    # The second call spells the path of the features differently, as a call from another folder would.
+    for table, path in ((ITEMS, plan), (ITEMS, Path(plan).name), (ITEMS[["item", "year"]], plan)):
         table.to_csv("items.csv")
-        cli("experiment", plan, "--out=results")
+        cli("experiment", path, "--out=results")
     assert len(list(Path("results/runs").iterdir())) == 2
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mfrec.data.sparse import SparseRows
-from mfrec.model.lists.selection import NO_CAPS, Caps, Found, is_under_floor, offer
+from mfrec.model.lists.selection import NO_CAPS, Caps, Found, highest, is_under_floor, offer
 from mfrec.runtime.arrays import Array, Arrays
 from mfrec.runtime.blas import single_blas
 from mfrec.runtime.host import cpu_count
@@ -17,6 +17,7 @@ from mfrec.runtime.threads import cut, parallel
 ITEM_TILE = 1 << 14
 TILE = 1 << 21  # scores that one thread holds
 ADJUSTED = 128  # the most queries that `Queries.adjust` takes at a time, as their added scores need memory
+LONGEST_INSERTED = 200  # a longer list is sorted, since inserting into it takes quadratic time
 _STRIDE = 64  # one vectorised test skips this many scores if none of them can enter the list
 
 
@@ -102,6 +103,18 @@ def _select(
                     offer(item, score, caps, floors, items[row], best[row])
 
 
+def _sort(scores: Array, offsets: Array, skipped: SparseRows, added: SparseRows, caps: Caps, lists: Lists) -> None:
+    """Fill empty lists as `_select` would, from the scores of all items. This overwrites `scores`."""
+    np.add.at(scores, (added.row_of_each(), added.indices), added.values)
+    scores += offsets
+    scores[skipped.row_of_each(), skipped.indices] = -np.inf
+    for line, items, best in zip(scores, lists.items, lists.scores, strict=True):
+        order = highest(line, len(line) if len(caps.codes) else len(items))
+        order = order[line[order] > -np.inf]
+        order = order[caps.thinned(order)[: len(items)]]
+        items[: len(order)], best[: len(order)] = order, line[order]
+
+
 class Ranker:
     """A Ranker scores many queries at once on the CPU. Its subclass in topn_cuda.py does so on a GPU."""
 
@@ -110,16 +123,21 @@ class Ranker:
     def best(self, queries: Queries, factors: Array, offsets: Array, top: int, caps: Caps = NO_CAPS) -> Iterator[Lists]:
         """Yield the `top` items by vector . factors + offset, in bounded batches. An offset of -inf bars an item."""
         top = min(top, len(factors))
+        sorting = top > LONGEST_INSERTED
 
         def tile(rows: slice) -> Lists:
             vectors, skipped, added = queries.part(rows)
             lists = Lists.empty(rows, top)
+            if sorting:
+                _sort(vectors @ factors.T, offsets, skipped, added, caps, lists)
+                return lists
             found = caps.new_floors(), lists.items, lists.scores
             for part in cut(len(factors), ITEM_TILE):
                 _select(vectors @ factors[part].T, part.start, offsets[part], skipped, added, caps, found)
             return lists
 
-        tiles = cut(len(queries.rows), max(1, min(TILE // min(len(factors), ITEM_TILE), 50_000 // top, queries.most)))
+        width = len(factors) if sorting else min(len(factors), ITEM_TILE)
+        tiles = cut(len(queries.rows), max(1, min(TILE // width, 50_000 // top, queries.most)))
         threads = cpu_count() if len(tiles) > 1 else 1
         for turn in cut(len(tiles), 16 * threads):
             with single_blas():
